@@ -1,0 +1,45 @@
+// One block-scaled fp8 GEMM after its arguments were checked, and the kernel families that run it.
+#pragma once
+
+#include <cstdint>
+
+#include "core/backend.h"
+
+namespace paddle_tune::fp8_block {
+
+constexpr int kBlock = 128;  // The side of a scale block, and the padding of contiguous experts.
+
+enum class Layout : int { kDense, kContiguous, kMasked };
+
+struct Problem {
+  Layout layout = Layout::kDense;
+  // The M of the op-config key, which only steers the choice of config. Dense: the rows.
+  // Contiguous: ceil(rows / groups). Masked: expected_m, kept within 1 and Args::rows.
+  int64_t m = 0;
+  int64_t n = 0, k = 0;  // Multiples of 16.
+  int groups = 1;
+};
+
+// lhs, rhs, rhs_scales and out are dense and row-major. On a GPU, lhs, rhs and out are 16-byte
+// aligned, and rows * groups and n * groups are below 2^31.
+struct Args {
+  Problem problem;
+  int64_t rows = 0;           // Of lhs; masked: of one group.
+  const void* lhs = nullptr;  // e4m3 [rows,K]; masked: [groups,rows,K]
+  const void* rhs = nullptr;  // e4m3 [groups,N,K]
+  const float* lhs_scales = nullptr;
+  int64_t scale_group_stride = 0, scale_row_stride = 0, scale_block_stride = 0;  // In floats.
+  const float* rhs_scales = nullptr;  // [groups,ceil(N/128),ceil(K/128)]
+  void* out = nullptr;                // bfloat16, with the rows of lhs and N columns
+  // Contiguous: m_indices. A block of 128 rows belongs to the expert of its first row, and is
+  // skipped if there is no such expert. Masked: masked_m, each clamped to 0..rows.
+  // The output of padding rows is unspecified.
+  const int32_t* routing = nullptr;
+};
+
+using Family = Backend<Problem, Args>;
+
+const Family& cpu_family();
+const Family& wgmma_family();  // Hopper; only in a CUDA build.
+
+}  // namespace paddle_tune::fp8_block
