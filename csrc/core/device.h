@@ -1,6 +1,7 @@
 // Facts about the device that runs an op.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <string>
 
@@ -25,5 +26,42 @@ struct DeviceInfo {
 
 // Read once a device, and safe inside a graph capture.
 const DeviceInfo& device_info(int device);
+
+// 0 without a driver, and in a CPU-only build; why_no_gpu() then gives the reason.
+int gpu_count();
+std::string why_no_gpu();
+
+// "cpu" or "gpu:0".
+std::string device_label(int device);
+
+// Makes a GPU current for a scope. Does nothing for the CPU.
+class DeviceGuard {
+ public:
+  explicit DeviceGuard(int device);
+  ~DeviceGuard();
+  DeviceGuard(const DeviceGuard&) = delete;
+  DeviceGuard& operator=(const DeviceGuard&) = delete;
+
+ private:
+  int previous_ = kCpu;  // kCpu when there is nothing to restore.
+};
+
+// Whether a CUDA graph is capturing the stream.
+bool is_capturing(int device, Stream stream);
+
+// Device memory that is allocated, and freed, in a stream's order.
+class StreamMemory {
+ public:
+  StreamMemory(size_t bytes, Stream stream);
+  ~StreamMemory();
+  StreamMemory(const StreamMemory&) = delete;
+  StreamMemory& operator=(const StreamMemory&) = delete;
+
+  void* data() const { return data_; }
+
+ private:
+  void* data_ = nullptr;
+  Stream stream_;
+};
 
 }  // namespace paddle_tune

@@ -1,0 +1,23 @@
+// Quantising, packing and unpacking int4 weights. These run on the CPU.
+#pragma once
+
+#include "core/tensor.h"
+
+namespace paddle_tune::fp8int4 {
+
+// These check their argument, whose sizes may be unknown.
+Shape packed_shape(const Shape& k_by_n);                // [N/2,K]
+Shape unpacked_shape(const Shape& packed);              // [K,N]
+Shape scale_shape(const Shape& k_by_n, int groupsize);  // [N], or [ceil(K/groupsize),N]
+
+// scale = absmax / 7, rounded to its dtype; q = w / scale, halves away from zero, within -7..7.
+// w and scale are each float32, float16 or bfloat16.
+void quantize(const Tensor& w, int groupsize, const Tensor& weight, const Tensor& scale);
+
+void pack(const Tensor& q, const Tensor& weight);  // q is int8 [K,N], within -8..7.
+void unpack(const Tensor& weight, const Tensor& q);
+
+// 0 for one scale a channel, which callers spell -1 or 0.
+int checked_groupsize(int groupsize);
+
+}  // namespace paddle_tune::fp8int4

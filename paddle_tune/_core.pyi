@@ -1,0 +1,173 @@
+"""The core library. A device is -1 for the CPU, else a CUDA ordinal."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal, Protocol, TypeAlias, TypedDict, final
+
+CPU: int
+LADDER: tuple[int, ...]
+LAYOUT_VERSION: int
+
+class UntunedError(RuntimeError):
+    """Strict mode met a cell with no usable entry."""
+
+class ConfigWarning(UserWarning):
+    """An entry of the op-config file cannot be used, so the heuristic is."""
+
+# Tensors
+
+@final
+class Tensor:
+    """A view of memory that `owner` keeps alive. Strides count elements."""
+
+    def __init__(
+        self,
+        pointer: int,
+        dtype: str,
+        shape: Sequence[int],
+        strides: Sequence[int] | None = None,
+        device: int = -1,
+        owner: object = None,
+    ) -> None: ...
+    @property
+    def pointer(self) -> int: ...
+    @property
+    def dtype(self) -> str: ...
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def strides(self) -> tuple[int, ...]: ...
+    @property
+    def device(self) -> int: ...
+
+class _SupportsDLPack(Protocol):
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any: ...
+
+_TensorLike: TypeAlias = Tensor | _SupportsDLPack
+
+def view(tensor: _TensorLike) -> Tensor:
+    """Converts once what an op would convert at each call. NumPy arrays may hold ml_dtypes."""
+
+# Ops
+
+def fp8int4_gemm(
+    x: _TensorLike,
+    weight: _TensorLike,
+    scale: _TensorLike,
+    out: _TensorLike,
+    *,
+    zero_points: _TensorLike | None = None,
+    bias: _TensorLike | None = None,
+    x_scale: _TensorLike | None = None,
+    groupsize: int = -1,
+    out_scale: float = 1.0,
+    fast_accum: bool = False,
+    config: str | None = None,
+    workspace: _TensorLike | None = None,
+    stream: int = 0,
+) -> None: ...
+def fp8_gemm(
+    lhs: _TensorLike,
+    lhs_scales: _TensorLike,
+    rhs: _TensorLike,
+    rhs_scales: _TensorLike,
+    out: _TensorLike,
+    *,
+    config: str | None = None,
+    stream: int = 0,
+) -> None: ...
+def fp8_grouped_gemm_contiguous(
+    lhs: _TensorLike,
+    lhs_scales: _TensorLike,
+    rhs: _TensorLike,
+    rhs_scales: _TensorLike,
+    out: _TensorLike,
+    m_indices: _TensorLike,
+    *,
+    config: str | None = None,
+    stream: int = 0,
+) -> None: ...
+def fp8_grouped_gemm_masked(
+    lhs: _TensorLike,
+    lhs_scales: _TensorLike,
+    rhs: _TensorLike,
+    rhs_scales: _TensorLike,
+    out: _TensorLike,
+    masked_m: _TensorLike,
+    expected_m: int,
+    *,
+    config: str | None = None,
+    stream: int = 0,
+) -> None: ...
+def quantize_fp8(
+    x: _TensorLike, out: _TensorLike, scales: _TensorLike, *, groupsize: int = -1, stream: int = 0
+) -> None: ...
+def quantize_int4(
+    w: _TensorLike, weight: _TensorLike, scale: _TensorLike, *, groupsize: int = -1
+) -> None: ...
+def pack_int4(q: _TensorLike, weight: _TensorLike) -> None: ...
+def unpack_int4(weight: _TensorLike, q: _TensorLike) -> None: ...
+
+# Devices and the build
+
+class DeviceInfo(TypedDict):
+    name: str
+    compute_capability: int
+    processors: int
+    shared_bytes_per_block: int
+    shared_bytes_per_processor: int
+    l2_bytes: int
+    memory_bytes: int
+    clock_hz: float
+    memory_bytes_per_second: float
+
+class BuildInfo(TypedDict):
+    cuda: str | None
+    compiler: str
+    kernel_version: str
+    cpu_instructions: str
+
+def device_info(device: int) -> DeviceInfo: ...
+def gpu_count() -> int: ...
+def why_no_gpu() -> str: ...
+def driver_version() -> str | None: ...
+def is_capturing(device: int, stream: int) -> bool: ...
+def build_info() -> BuildInfo: ...
+
+# Cells. `op` is a key's op part. A device may also be described, and need not be present then.
+
+_Device: TypeAlias = int | DeviceInfo
+_Layout: TypeAlias = Literal["dense", "contiguous", "masked"]
+
+def bucket(m: int) -> int: ...
+def fp8int4_op(groupsize: int = -1, zero_points: bool = False, fast_accum: bool = False) -> str: ...
+def fp8_block_op(layout: _Layout, groups: int = 1) -> str: ...
+def fp8_block_m(layout: _Layout, rows: int, groups: int = 1, expected_m: int = 0) -> int:
+    """The M that a call with these rows (masked: of one group) looks up."""
+
+def why_unsupported(op: str, n: int, k: int, device: _Device | None = None) -> str | None:
+    """Why the op is unknown, or cannot take this shape or device. The rest raise it."""
+
+def candidates(op: str, m: int, n: int, k: int, device: _Device) -> list[tuple[str, float]]:
+    """Configs with their predicted microseconds at M's rung, best first."""
+
+def heuristic(op: str, m: int, n: int, k: int, device: _Device) -> str: ...
+def why_unusable(op: str, m: int, n: int, k: int, device: _Device, config: str) -> str | None: ...
+def workspace_bytes(op: str, m: int, n: int, k: int, device: _Device, config: str) -> int: ...
+def parse_config(config: str) -> tuple[str, dict[str, int]]: ...
+
+# The table. Use it through paddle_tune.runtime.
+
+def set_table(entries: Iterable[tuple[str, str, str]]) -> None:
+    """Replaces the table by (key, device name, config) entries, of which later ones win."""
+
+def add_entries(entries: Iterable[tuple[str, str, str]]) -> None: ...
+def table_config(op: str, m: int, n: int, k: int, device: int) -> str | None:
+    """The table's entry for the cell, if this device can use it. Counts nothing."""
+
+def set_strict(strict: bool) -> None: ...
+def counters() -> dict[str, int]: ...
+def reset_counters() -> None: ...
+def missed_cells() -> list[tuple[str, int, int, int, str]]:
+    """Each (op, M bucket, N, K, device name) that has missed, once."""
+
+def environment_changed() -> bool: ...
