@@ -1,0 +1,81 @@
+"""Argument parsing that every command shares."""
+
+import argparse
+import re
+import sys
+from collections.abc import Iterable
+from typing import Any, NoReturn
+
+from paddle_tune.errors import InputError, excerpt
+from paddle_tune.store.cell import LARGEST_SIZE
+
+
+class Parser(argparse.ArgumentParser):
+    """Takes `--m_max` for a flag declared as `--m-max`, and reports a mistake in one line."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        # An abbreviation that works today would break when a flag is added.
+        super().__init__(*args, **{"allow_abbrev": False, **options})
+
+    def parse_known_args(self, args: Iterable[str] | None = None, namespace: Any = None) -> Any:
+        words = list(sys.argv[1:] if args is None else args)
+        end = words.index("--") if "--" in words else len(words)
+        words[:end] = [
+            re.sub(r"^--[\w-]+", lambda flag: flag[0].replace("_", "-"), word)
+            for word in words[:end]
+        ]
+        return super().parse_known_args(words, namespace)
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message} (see `{self.prog} --help`)")
+
+
+def whole_number(text: str, least: int = 0) -> int:
+    if not re.fullmatch(r"\s*\+?[0-9]{1,10}\s*", text) or not least <= int(text) <= LARGEST_SIZE:
+        raise argparse.ArgumentTypeError(
+            f"{excerpt(text)} is not a whole number from {least} to {LARGEST_SIZE}"
+        )
+    return int(text)
+
+
+def positive_int(text: str) -> int:
+    return whole_number(text, least=1)
+
+
+def add_list(parser: Any, *flags: str, item: Any = positive_int, **options: Any) -> None:
+    """Adds a flag that takes `1 2`, `1,2` or `[1, 2]`, and may be repeated. Absent, it is None."""
+
+    class Collect(argparse.Action):
+        def __call__(self, _: Any, namespace: Any, values: Any, flag: Any = None) -> None:
+            words = " ".join(values).strip("[]").replace(",", " ").split()
+            if not words:
+                raise argparse.ArgumentError(self, "expected at least one value")
+            try:
+                items = [item(word) for word in words]
+            except (argparse.ArgumentTypeError, ValueError) as error:
+                raise argparse.ArgumentError(self, str(error)) from None
+            earlier = getattr(namespace, self.dest)
+            setattr(namespace, self.dest, items if earlier is self.default else earlier + items)
+
+    parser.add_argument(*flags, nargs="+", action=Collect, **options)
+
+
+def add_model_arguments(parser: argparse.ArgumentParser, *, required: bool = False) -> None:
+    """--model, --tp and --ep. Each is None when it is not given."""
+    parser.add_argument(
+        "--model", required=required, metavar="PATH", help="a model's folder or its config.json"
+    )
+    parser.add_argument(
+        "--tp",
+        "--tensor-parallel-size",
+        type=positive_int,
+        metavar="T",
+        help="tensor-parallel size (default: 1)",
+    )
+    parser.add_argument(
+        "--ep",
+        "--expert-parallel-size",
+        type=positive_int,
+        metavar="P",
+        help="expert-parallel size; above 1, experts are whole and their count is divided",
+    )

@@ -1,0 +1,202 @@
+"""The op-config file: FastDeploy's flat JSON object, with one line of ours for each device."""
+
+import json
+import os
+import re
+from bisect import bisect_left
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from paddle_tune.errors import InputError, excerpt
+from paddle_tune.store import files
+from paddle_tune.store.cell import Cell, parse_key
+from paddle_tune.store.files import StrPath
+
+DEFAULT_PATH = "fastdeploy_op_configs.json"
+LARGEST_FILE = 128 * files.MEBIBYTE
+
+_OUR_NAME = "paddle_tune/"
+_OUR_FORMAT = _OUR_NAME + "1"
+_OUR_LINE = re.compile(rf"[ \t]*{_OUR_FORMAT}[ \t]+device=(\S+)[ \t]+(\S.*)")
+
+Values = Mapping[str, str | None]
+
+
+class Entry(NamedTuple):
+    cell: Cell
+    device: str
+    config: str
+
+
+class Contents(NamedTuple):
+    """A parsed file. The other fields are views of `values`."""
+
+    values: Values
+    configs: dict[str, dict[Cell, str]]  # By device, then by cell.
+    unreadable: list[str]  # A message for each line that bears our name but cannot be used.
+
+    def entries(self) -> list[Entry]:
+        return [
+            Entry(cell, device, config)
+            for device, configs in self.configs.items()
+            for cell, config in configs.items()
+        ]
+
+
+def read(path: StrPath, *, missing_ok: bool = False) -> Contents:
+    """Parses a file. With `missing_ok`, an absent or empty one has no entries."""
+    return index(_parse(_read_bytes(path, missing_ok), path, missing_ok))
+
+
+def index(values: Values) -> Contents:
+    configs: dict[str, dict[Cell, str]] = {}
+    unreadable = []
+    for key, value in values.items():
+        if not value or _OUR_NAME not in value:
+            continue
+        cell = parse_key(key)
+        for line in value.split("\n"):
+            if not line:
+                continue
+            match = _OUR_LINE.match(line)
+            if match and cell:
+                configs.setdefault(match[1], {})[cell] = match[2].rstrip()
+            elif is_ours(line):
+                unreadable.append(f"{excerpt(key, 100)}: {_why_unreadable(cell, line.strip())}")
+    return Contents(values, configs, unreadable)
+
+
+def is_ours(line: str) -> bool:
+    return line.lstrip().startswith(_OUR_NAME)
+
+
+def device_of(line: str) -> str | None:
+    """The device of one of our entries; None for any other line."""
+    match = _OUR_LINE.match(line)
+    return match[1] if match else None
+
+
+def other_lines(value: str | None) -> list[str]:
+    """The lines of a value that are not entries of ours, each with its line end."""
+    return [line for line in _lines(value) if device_of(line) is None]
+
+
+def compose(others: list[str], configs: Mapping[str, str]) -> str:
+    """A value from other programs' lines and our config for each device.
+
+    Ours come last, because FastDeploy counts lines from a marker of its own.
+    """
+    text = "".join(others)
+    if configs and text and not text.endswith("\n"):
+        text += "\n"
+    return text + "".join(
+        f"{_OUR_FORMAT} device={device} {configs[device]}\n" for device in sorted(configs)
+    )
+
+
+def configs_in(value: str | None) -> dict[str, str]:
+    """The config for each device in one value."""
+    matches = map(_OUR_LINE.match, _lines(value))
+    return {match[1]: match[2].rstrip() for match in matches if match}
+
+
+def write(path: StrPath, values: Values) -> None:
+    """Replaces the whole file. The caller holds `files.locked(path)`."""
+    rows = [_row(key, values[key]) for key in sorted(values)]
+    files.replace_file(path, _document(rows), holding_lock=True)
+
+
+class Writer:
+    """Saves entries as they are found, beside other processes that do the same.
+
+    It keeps each key's encoded row. Unless someone else has written since, a save therefore
+    parses nothing and encodes only what changed.
+    """
+
+    def __init__(self, path: StrPath) -> None:
+        """Raises InputError at once if the file is damaged or cannot be written."""
+        files.check_writable(path)
+        if os.path.exists(path) and not os.path.isfile(path):
+            raise InputError(f"the output {path} is not a regular file; name one")
+        self.path = os.path.abspath(path)
+        self._on_disk: bytes | None = None
+        self._values: dict[str, str | None] = {}
+        self._keys: list[str] = []
+        self._rows: list[bytes] = []
+        self._refresh()
+
+    def save(self, entries: Iterable[Entry]) -> None:
+        with files.locked(self.path):
+            self._refresh()
+            self._on_disk = None  # If the save fails, the rows no longer match the disk.
+            for entry in entries:
+                self._put(entry)
+            data = _document(self._rows)
+            files.replace_file(self.path, data, holding_lock=True)
+            self._on_disk = data
+
+    def _refresh(self) -> None:
+        data = _read_bytes(self.path, missing_ok=True)
+        if data != self._on_disk:  # Size and time can stay the same across a save; bytes cannot.
+            self._values = _parse(data, self.path, empty_ok=True)
+            self._keys = sorted(self._values)
+            self._rows = [_row(key, self._values[key]) for key in self._keys]
+            self._on_disk = data
+
+    def _put(self, entry: Entry) -> None:
+        key, mine = entry.cell.key, {entry.device: entry.config}
+        if parse_key(key) is None or configs_in(compose([], mine)) != mine:
+            raise ValueError(f"{entry} could not be read back from an op-config file")
+        position = bisect_left(self._keys, key)
+        if key not in self._values:
+            self._keys.insert(position, key)
+            self._rows.insert(position, b"")
+        old = self._values.get(key)
+        self._values[key] = compose(other_lines(old), configs_in(old) | mine)
+        self._rows[position] = _row(key, self._values[key])
+
+
+def _lines(value: str | None) -> list[str]:
+    return re.findall(r"[^\n]*\n|[^\n]+", value or "")
+
+
+def _why_unreadable(cell: Cell | None, line: str) -> str:
+    if cell is None:
+        return "the key is not of the form OP-MxNxK"
+    version = line.split()[0]
+    if version != _OUR_FORMAT:
+        return f"this release reads {_OUR_FORMAT}, not {excerpt(version)}; upgrade paddle_tune"
+    return f"{excerpt(line)} is not of the form '{_OUR_FORMAT} device=NAME CONFIG'"
+
+
+def _read_bytes(path: StrPath, missing_ok: bool) -> bytes:
+    if missing_ok and not os.path.exists(path):
+        return b""
+    return files.read_bytes(path, LARGEST_FILE)
+
+
+def _parse(data: bytes, path: StrPath, empty_ok: bool) -> dict[str, str | None]:
+    if empty_ok and not data:
+        return {}
+    text = files.decode(data, path)
+    values = files.parse_json(text, path)
+    if values is None:  # How a C++ JSON library writes a table that has no entry.
+        return {}
+    expected = "an op-config file is one JSON object of strings"
+    if not isinstance(values, dict):
+        raise InputError(f"{path}, line 1: {expected}, not {excerpt(values)}")
+    for key, value in values.items():
+        if value is not None and not isinstance(value, str):
+            raise InputError(
+                f"{path}, line {files.line_of_key(text, key)}: {expected}, "
+                f"but {excerpt(key)} holds {excerpt(value)}"
+            )
+    return values
+
+
+def _row(key: str, value: str | None) -> bytes:
+    return f"    {json.dumps(key)}: {json.dumps(value)}".encode()
+
+
+def _document(rows: list[bytes]) -> bytes:
+    return b"{\n%b\n}\n" % b",\n".join(rows) if rows else b"{}\n"

@@ -1,0 +1,154 @@
+"""The measurement log: one JSON object a line, only ever appended to."""
+
+import fcntl
+import io
+import json
+import math
+import os
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import MISSING, dataclass, field, fields
+from functools import cache
+from typing import Any
+
+from paddle_tune.errors import InputError
+from paddle_tune.store.cell import Cell, parse_key
+from paddle_tune.store.files import MEBIBYTE, StrPath
+
+FORMAT = "paddle_tune.log/1"
+LONGEST_LINE = MEBIBYTE
+_LONGEST_MESSAGE = 2000
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Record:
+    """What every line says, so that each stands alone."""
+
+    cell: Cell
+    device: str
+    driver: str
+    kernel_version: str
+    config: str  # Empty in a failure of the whole cell.
+    time: float = field(default_factory=lambda: round(time.time(), 3))  # Unix seconds.
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Timing(Record):
+    us: float
+    runs: int = 1
+    stage: str = "screen"  # Or "final": timed again, interleaved with the other finalists.
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Failure(Record):
+    kind: str  # "wrong", "fault", "hang", "memory" or "error".
+    message: str = ""
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Winner(Record):
+    """A checked config, saved in the op-config file. A figure that is unknown is 0."""
+
+    us: float
+    untuned_config: str = ""
+    untuned_us: float = 0.0
+    flops: float = 0.0
+    bytes: float = 0.0
+    peak_flops_per_second: float = 0.0
+    peak_bytes_per_second: float = 0.0
+
+
+_TYPES: dict[str, type[Record]] = {"timing": Timing, "failure": Failure, "winner": Winner}
+
+
+def path_for(config_path: StrPath) -> str:
+    return f"{os.fspath(config_path)}.log.jsonl"
+
+
+def append(path: StrPath, records: Iterable[Record]) -> None:
+    """Adds the records in one write, on a new line even if the last writer was cut off."""
+    data = "".join(_encode(record) + "\n" for record in records).encode()
+    if not data:
+        return
+    try:
+        with open(path, "a+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            size = os.fstat(file.fileno()).st_size
+            torn = size > 0 and os.pread(file.fileno(), 1, size - 1) != b"\n"
+            file.write(b"\n" + data if torn else data)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+
+
+class Reader:
+    """Streams a log's records, oldest first. Torn, damaged and newer lines are only counted."""
+
+    def __init__(self, path: StrPath, *, missing_ok: bool = False) -> None:
+        self.path = path
+        self.skipped_lines = 0
+        self._missing_ok = missing_ok
+
+    def __iter__(self) -> Iterator[Record]:
+        self.skipped_lines = 0
+        if self._missing_ok and not os.path.exists(self.path):
+            return
+        for line in self._lines():
+            if line.isspace():
+                continue
+            try:
+                record = _decode(json.loads(line))
+            except (ValueError, OverflowError, RecursionError):
+                self.skipped_lines += 1
+            else:
+                yield record
+
+    def _lines(self) -> Iterator[str]:
+        try:
+            with open(self.path, "rb") as file:
+                encoding = json.detect_encoding(file.peek(4)[:4])
+                with io.TextIOWrapper(file, encoding, errors="replace") as text:
+                    while line := text.readline(LONGEST_LINE):
+                        yield line
+        except OSError as error:
+            raise InputError(f"cannot read {self.path}: {error.strerror}") from None
+
+
+@cache
+def _schema(record_type: type[Record]) -> list[tuple[str, Any, bool]]:
+    """The name, type and need of each plain field."""
+    return [
+        (item.name, item.type, item.default is MISSING and item.default_factory is MISSING)
+        for item in fields(record_type)
+        if item.name != "cell"
+    ]
+
+
+def _encode(record: Record) -> str:
+    line = {"format": FORMAT, "type": type(record).__name__.lower(), "key": record.cell.key}
+    line |= {name: kind(getattr(record, name)) for name, kind, _ in _schema(type(record))}
+    if isinstance(record, Failure):
+        line["message"] = record.message[:_LONGEST_MESSAGE]
+    return json.dumps(line, separators=(",", ":"))
+
+
+def _decode(line: Any) -> Record:
+    if not isinstance(line, dict) or line.get("format") != FORMAT:
+        raise ValueError("another format")
+    record_type, cell = _TYPES.get(str(line.get("type"))), parse_key(str(line.get("key")))
+    if record_type is None or cell is None:
+        raise ValueError("another type of record")
+    values: dict[str, Any] = {"time": 0.0}
+    for name, kind, required in _schema(record_type):
+        value = line.get(name)
+        if value is None and not required:
+            continue
+        if not (isinstance(value, str) if kind is str else _is_amount(value)):
+            raise ValueError(name)
+        values[name] = kind(value)
+    if values.get("us") == 0:
+        raise ValueError("no call takes no time")
+    return record_type(cell=cell, **values)
+
+
+def _is_amount(value: Any) -> bool:
+    return type(value) in (int, float) and 0 <= value < math.inf
