@@ -3,7 +3,7 @@
 import json
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -87,9 +87,11 @@ def _nests_deeper(value: Any, levels: int) -> bool:
     )
 
 
-def check_writable(path: StrPath) -> None:
-    """Refuses, before any work is done, an output that could not be written."""
+def check_writable(path: StrPath, inputs: Iterable[StrPath] = ()) -> None:
+    """Refuses, before any work is done, an output that cannot be written or is an input."""
     target = Path(os.path.realpath(path))
+    if any(target == Path(os.path.realpath(source)) for source in inputs):
+        raise InputError(f"the output {path} is also an input; name another file")
     if target.is_dir() or os.fspath(path).endswith(os.sep):
         raise InputError(f"the output {excerpt(os.fspath(path), 200)} is a folder; name a file")
     if _is_stream(path):

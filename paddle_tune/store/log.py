@@ -6,7 +6,7 @@ import json
 import math
 import os
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import MISSING, dataclass, field, fields
 from functools import cache
 from typing import Any
@@ -65,11 +65,20 @@ def path_for(config_path: StrPath) -> str:
     return f"{os.fspath(config_path)}.log.jsonl"
 
 
-def append(path: StrPath, records: Iterable[Record]) -> None:
-    """Adds the records in one write, on a new line even if the last writer was cut off."""
-    data = "".join(_encode(record) + "\n" for record in records).encode()
-    if not data:
+def append(
+    path: StrPath, records: Iterable[Record], device_info: Mapping[str, Any] | None = None
+) -> None:
+    """Adds the records in one write, on a new line even if the last writer was cut off.
+
+    `device_info`, the core's facts about their device, lets others model it without having it.
+    """
+    lines = [{"type": "device", **device_info}] if device_info else []
+    lines += map(_encode, records)
+    if not lines:
         return
+    data = "".join(
+        json.dumps({"format": FORMAT} | line, separators=(",", ":")) + "\n" for line in lines
+    ).encode()
     try:
         with open(path, "a+b") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
@@ -86,6 +95,7 @@ class Reader:
     def __init__(self, path: StrPath, *, missing_ok: bool = False) -> None:
         self.path = path
         self.skipped_lines = 0
+        self.devices: dict[str, dict[str, Any]] = {}  # The latest facts so far, by name.
         self._missing_ok = missing_ok
 
     def __iter__(self) -> Iterator[Record]:
@@ -96,11 +106,21 @@ class Reader:
             if line.isspace():
                 continue
             try:
-                record = _decode(json.loads(line))
+                record = self._decode(json.loads(line))
             except (ValueError, OverflowError, RecursionError):
                 self.skipped_lines += 1
-            else:
+                continue
+            if record:
                 yield record
+
+    def _decode(self, line: Any) -> Record | None:
+        if not isinstance(line, dict) or line.pop("format", None) != FORMAT:
+            raise ValueError("another format")
+        line_type = str(line.pop("type", None))
+        if line_type == "device" and isinstance(line.get("name"), str):
+            self.devices[line["name"]] = line
+            return None
+        return _decode_record(line_type, line)
 
     def _lines(self) -> Iterator[str]:
         try:
@@ -123,18 +143,16 @@ def _schema(record_type: type[Record]) -> list[tuple[str, Any, bool]]:
     ]
 
 
-def _encode(record: Record) -> str:
-    line = {"format": FORMAT, "type": type(record).__name__.lower(), "key": record.cell.key}
+def _encode(record: Record) -> dict[str, Any]:
+    line = {"type": type(record).__name__.lower(), "key": record.cell.key}
     line |= {name: kind(getattr(record, name)) for name, kind, _ in _schema(type(record))}
     if isinstance(record, Failure):
         line["message"] = record.message[:_LONGEST_MESSAGE]
-    return json.dumps(line, separators=(",", ":"))
+    return line
 
 
-def _decode(line: Any) -> Record:
-    if not isinstance(line, dict) or line.get("format") != FORMAT:
-        raise ValueError("another format")
-    record_type, cell = _TYPES.get(str(line.get("type"))), parse_key(str(line.get("key")))
+def _decode_record(line_type: str, line: dict[str, Any]) -> Record:
+    record_type, cell = _TYPES.get(line_type), parse_key(str(line.get("key")))
     if record_type is None or cell is None:
         raise ValueError("another type of record")
     values: dict[str, Any] = {"time": 0.0}

@@ -1,0 +1,42 @@
+"""List the GEMM shapes that each rank of a model runs."""
+
+import argparse
+import json
+
+from paddle_tune.cli.arguments import add_model_arguments
+from paddle_tune.cli.output import notice, print_table
+from paddle_tune.models import load_model
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser, required=True)
+    parser.add_argument("--json", action="store_true", help="print a JSON list")
+
+
+def run(args: argparse.Namespace) -> int:
+    layers = load_model(args.model).layers(args.tp or 1, args.ep or 1)
+    if args.json:
+        rows = [
+            {
+                "layer": layer.name,
+                "kind": layer.kind,
+                "n": layer.n,
+                "k": layer.k,
+                "experts": layer.experts,
+                "supported": layer.supported,
+            }
+            for layer in layers
+        ]
+        print(json.dumps(rows, indent=2))
+    else:
+        print_table(
+            ("layer", "kind", "N", "K", "experts", "supported"),
+            (
+                (it.name, it.kind, it.n, it.k, it.experts or "-", "yes" if it.supported else "no")
+                for it in layers
+            ),
+        )
+    for layer in layers:
+        if not layer.supported:
+            notice(layer.problem)
+    return 0

@@ -1,0 +1,141 @@
+"""How tensor and expert parallelism divide a model's weights among ranks."""
+
+from dataclasses import dataclass, replace
+from math import lcm
+from typing import Literal, NamedTuple
+
+from paddle_tune.errors import InputError
+from paddle_tune.store.cell import LARGEST_SIZE, SIZE_MULTIPLE
+
+Kind = Literal["dense", "expert", "lm_head", "router"]
+
+_VOCABULARY_MULTIPLE = 64
+_LARGEST_SUGGESTED_TP = 64
+
+
+class Split(NamedTuple):
+    """Units of equal width, such as heads, that TP deals out whole."""
+
+    units: int
+    what: str
+    width: int = 1
+    rule: Literal["divide", "replicate", "pad"] = "divide"
+
+    def allows(self, tp: int) -> bool:
+        replicates = self.rule == "replicate" and tp % self.units == 0
+        return self.units % tp == 0 or replicates or self.rule == "pad"
+
+    def share(self, tp: int) -> int:
+        if self.rule == "pad":
+            multiple = lcm(_VOCABULARY_MULTIPLE, tp)
+            return (self.units + -self.units % multiple) // tp
+        return max(self.units // tp, 1) * self.width
+
+
+# A side of a weight: whole on every rank, or the sum of parts that TP divides.
+Side = int | tuple[Split, ...]
+
+
+class Weight(NamedTuple):
+    name: str
+    n: Side
+    k: Side
+    kind: Kind = "dense"
+    experts: int = 0
+
+    def splits(self) -> list[Split]:
+        return [split for side in (self.n, self.k) if isinstance(side, tuple) for split in side]
+
+    def shape(self, tp: int) -> tuple[int, int]:
+        n, k = (
+            side if isinstance(side, int) else sum(split.share(tp) for split in side)
+            for side in (self.n, self.k)
+        )
+        return n, k
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One rank's GEMM. Layers of one kind and shape are listed once, as "a+b"."""
+
+    name: str
+    kind: Kind
+    n: int
+    k: int
+    experts: int  # On this rank; 0 unless the kind is "expert".
+    problem: str  # Why the ops cannot take it, and the remedy; else empty.
+
+    @property
+    def supported(self) -> bool:
+        return not self.problem
+
+
+@dataclass(frozen=True)
+class Model:
+    weights: tuple[Weight, ...]
+    dtype: str | None
+    experts_per_token: int
+
+    def layers(self, tp: int = 1, ep: int = 1) -> list[Layer]:
+        """With `ep` above 1, experts stay whole and their count is divided."""
+        self._check(tp, ep)
+        layers: dict[tuple[Kind, int, int, int], Layer] = {}
+        for weight in self.weights:
+            n, k = weight.shape(tp if _follows_tp(weight, ep) else 1)
+            identity = (weight.kind, n, k, weight.experts // ep)
+            if twin := layers.get(identity):
+                layers[identity] = replace(twin, name=f"{twin.name}+{weight.name}")
+            else:
+                layers[identity] = Layer(weight.name, *identity, self._problem(weight, tp, ep))
+        return list(layers.values())
+
+    def _check(self, tp: int, ep: int) -> None:
+        for name, size in (("tp", tp), ("ep", ep)):
+            if type(size) is not int or size < 1:
+                raise InputError(f"{name} must be a whole number from 1 up, not {size!r}")
+        if split := self._undivided(tp, ep):
+            raise InputError(
+                f"tp={tp} does not divide the model's {split.units} {split.what}; "
+                f"it takes tp={', '.join(map(str, self._legal_tps(ep)))}"
+            )
+        for weight in self.weights:
+            if weight.experts % ep:
+                raise InputError(
+                    f"ep={ep} does not divide the model's {weight.experts} experts; "
+                    f"give a divisor of {weight.experts}"
+                )
+
+    def _undivided(self, tp: int, ep: int) -> Split | None:
+        weights = (weight for weight in self.weights if _follows_tp(weight, ep))
+        splits = (split for weight in weights for split in weight.splits())
+        return next((split for split in splits if not split.allows(tp)), None)
+
+    def _legal_tps(self, ep: int) -> list[int]:
+        sizes = range(1, _LARGEST_SUGGESTED_TP + 1)
+        return [tp for tp in sizes if self._undivided(tp, ep) is None]
+
+    def _problem(self, weight: Weight, tp: int, ep: int) -> str:
+        def shape(size: int) -> tuple[int, int]:
+            return weight.shape(size if _follows_tp(weight, ep) else 1)
+
+        axis = next((axis for axis in (0, 1) if not _fits(shape(tp)[axis])), None)
+        if axis is None:
+            return ""
+        size = shape(tp)[axis]
+        subject = f"{'NK'[axis]}={size} (layer {weight.name}, tp={tp})"
+        if size > LARGEST_SIZE:
+            return f"{subject} is above the limit of {LARGEST_SIZE}"
+        fault = f"{subject} is not a multiple of {SIZE_MULTIPLE}"
+        working = [other for other in self._legal_tps(ep) if all(map(_fits, shape(other)))]
+        if not working:
+            return f"{fault}, and no TP size makes it one"
+        nearest = min(working, key=lambda other: abs(other - tp))
+        return f"{fault}; tp={nearest} gives {shape(nearest)[axis]}, which is"
+
+
+def _follows_tp(weight: Weight, ep: int) -> bool:
+    return weight.kind != "expert" or ep == 1
+
+
+def _fits(size: int) -> bool:
+    return size % SIZE_MULTIPLE == 0 and size <= LARGEST_SIZE
