@@ -18,6 +18,16 @@ def notice(message: str) -> None:
     print(printable(message), file=sys.stderr)
 
 
+def notice_some(messages: Sequence[str]) -> None:
+    for message in first_few(messages):
+        notice(message)
+
+
+def first_few(messages: Sequence[str], limit: int = 20) -> list[str]:
+    rest = len(messages) - limit
+    return [*messages[:limit], f"... and {rest} more"] if rest > 1 else list(messages)
+
+
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Aligned columns; a column of numbers is set to the right."""
     body = [[printable(str(value)) for value in row] for row in rows]

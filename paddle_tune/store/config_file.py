@@ -70,15 +70,14 @@ def is_ours(line: str) -> bool:
     return line.lstrip().startswith(_OUR_NAME)
 
 
-def device_of(line: str) -> str | None:
-    """The device of one of our entries; None for any other line."""
-    match = _OUR_LINE.match(line)
-    return match[1] if match else None
-
-
 def other_lines(value: str | None) -> list[str]:
     """The lines of a value that are not entries of ours, each with its line end."""
-    return [line for line in _lines(value) if device_of(line) is None]
+    return [line for line in _lines(value) if not _OUR_LINE.match(line)]
+
+
+def foreign_text(value: str | None) -> str:
+    """What other programs wrote in a value."""
+    return "".join(line for line in _lines(value) if not is_ours(line))
 
 
 def compose(others: list[str], configs: Mapping[str, str]) -> str:
@@ -86,18 +85,20 @@ def compose(others: list[str], configs: Mapping[str, str]) -> str:
 
     Ours come last, because FastDeploy counts lines from a marker of its own.
     """
-    text = "".join(others)
-    if configs and text and not text.endswith("\n"):
-        text += "\n"
-    return text + "".join(
-        f"{_OUR_FORMAT} device={device} {configs[device]}\n" for device in sorted(configs)
-    )
+    ours = [f"{_OUR_FORMAT} device={device} {configs[device]}" for device in sorted(configs)]
+    return "".join(part.removesuffix("\n") + "\n" for part in others + ours if part)
 
 
 def configs_in(value: str | None) -> dict[str, str]:
     """The config for each device in one value."""
     matches = map(_OUR_LINE.match, _lines(value))
     return {match[1]: match[2].rstrip() for match in matches if match}
+
+
+def check_output(path: StrPath) -> None:
+    files.check_writable(path)
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise InputError(f"the output {path} is not a regular file; name one")
 
 
 def write(path: StrPath, values: Values) -> None:
@@ -115,9 +116,7 @@ class Writer:
 
     def __init__(self, path: StrPath) -> None:
         """Raises InputError at once if the file is damaged or cannot be written."""
-        files.check_writable(path)
-        if os.path.exists(path) and not os.path.isfile(path):
-            raise InputError(f"the output {path} is not a regular file; name one")
+        check_output(path)
         self.path = os.path.abspath(path)
         self._on_disk: bytes | None = None
         self._values: dict[str, str | None] = {}
