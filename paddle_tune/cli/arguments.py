@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any, NoReturn
 
 from paddle_tune.errors import InputError, excerpt
-from paddle_tune.store.cell import LARGEST_SIZE
+from paddle_tune.store.cell import LADDER, LARGEST_SIZE, bucket
 
 
 class Parser(argparse.ArgumentParser):
@@ -58,6 +58,24 @@ def add_list(parser: Any, *flags: str, item: Any = positive_int, **options: Any)
             setattr(namespace, self.dest, items if earlier is self.default else earlier + items)
 
     parser.add_argument(*flags, nargs="+", action=Collect, **options)
+
+
+def add_rung_arguments(parser: argparse.ArgumentParser) -> None:
+    add_list(parser, "--m", metavar="M", help="only the buckets of these row counts")
+    parser.add_argument("--m-min", type=positive_int, metavar="A", help="start at A's bucket")
+    parser.add_argument("--m-max", type=positive_int, metavar="B", help="end at B's bucket")
+
+
+def rungs_of(args: argparse.Namespace) -> list[int] | None:
+    """The rungs that --m, --m-min and --m-max name, or None if none of them is given."""
+    if args.m_min is None and args.m_max is None:
+        return None if args.m is None else sorted(set(map(bucket, args.m)))
+    if args.m is not None:
+        raise InputError("give either --m, or --m-min and --m-max")
+    first, last = args.m_min or 1, args.m_max or LARGEST_SIZE
+    if first > last:
+        raise InputError(f"--m-min {first} is above --m-max {last}")
+    return [m for m in LADDER if bucket(first) <= m <= bucket(last)]
 
 
 def add_model_arguments(parser: argparse.ArgumentParser, *, required: bool = False) -> None:
