@@ -20,4 +20,7 @@ struct Config {
   }
 };
 
+std::string format_config(const Config& config);
+Config parse_config(std::string_view text);  // Throws a ValueError.
+
 }  // namespace paddle_tune

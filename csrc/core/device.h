@@ -31,6 +31,9 @@ const DeviceInfo& device_info(int device);
 int gpu_count();
 std::string why_no_gpu();
 
+// Throws a ValueError for a GPU older than Ada, which has no fp8 instructions.
+void check_has_fp8(const DeviceInfo& device);
+
 // "cpu" or "gpu:0".
 std::string device_label(int device);
 

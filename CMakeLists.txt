@@ -1,0 +1,98 @@
+# Builds the core library and its pybind11 module. `cmake --install BUILD --prefix paddle_tune`
+# puts both into the package. The Paddle ops are built apart, by setup.py.
+cmake_minimum_required(VERSION 3.24)
+project(paddle_tune LANGUAGES CXX)
+
+set(PADDLE_TUNE_CUDA AUTO CACHE STRING "Build the GPU kernels: AUTO (if nvcc is found), ON or OFF")
+option(PADDLE_TUNE_PTXAS_VERBOSE "Print each kernel's registers and spills" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CUDA_STANDARD 17)
+set(CMAKE_INSTALL_RPATH "$ORIGIN")
+set(CMAKE_BUILD_WITH_INSTALL_RPATH ON)
+
+set(with_cuda ${PADDLE_TUNE_CUDA})
+set(why_cpu_only "PADDLE_TUNE_CUDA is ${PADDLE_TUNE_CUDA}")
+if(PADDLE_TUNE_CUDA STREQUAL "AUTO")
+  include(CheckLanguage)
+  check_language(CUDA)
+  set(with_cuda ${CMAKE_CUDA_COMPILER})
+  set(why_cpu_only "nvcc was not found")
+endif()
+
+file(GLOB_RECURSE all_files CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}
+     csrc/*.cc csrc/*.cu csrc/*.h csrc/*.cuh)
+set(core_sources ${all_files})
+list(FILTER core_sources INCLUDE REGEX "\\.(cc|cu)$")
+set(module_sources ${core_sources})
+list(FILTER module_sources INCLUDE REGEX "^csrc/bindings/python")
+list(FILTER core_sources EXCLUDE REGEX "^csrc/bindings/")
+
+if(with_cuda)
+  set(CMAKE_CUDA_ARCHITECTURES OFF)  # Each file names its own, below.
+  set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+  enable_language(CUDA)
+  message(STATUS "paddle_tune: building the CPU and GPU back ends")
+else()
+  list(FILTER core_sources EXCLUDE REGEX "\\.cu$|^csrc/cuda/|/gpu/")
+  message(NOTICE "paddle_tune: building only the CPU back end, because ${why_cpu_only}")
+endif()
+
+find_package(Threads REQUIRED)
+add_library(paddle_tune_core SHARED ${core_sources})
+target_include_directories(paddle_tune_core PUBLIC csrc)
+target_link_libraries(paddle_tune_core PRIVATE Threads::Threads)
+# GCC vectorises the CPU kernels' selects only if they cannot trap.
+target_compile_options(paddle_tune_core PRIVATE
+  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-psabi;-ffp-contract=fast;-fno-trapping-math>")
+# Our static cudart stays hidden, so it cannot be mixed up with a framework's.
+target_link_options(paddle_tune_core PRIVATE LINKER:--exclude-libs,ALL)
+
+if(with_cuda)
+  target_compile_definitions(paddle_tune_core PRIVATE PADDLE_TUNE_CUDA)
+  target_include_directories(paddle_tune_core SYSTEM PRIVATE
+                             ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+  set(cuda_options --expt-relaxed-constexpr)
+  if(PADDLE_TUNE_PTXAS_VERBOSE)
+    list(APPEND cuda_options -Xptxas=-v)
+  endif()
+  foreach(source IN LISTS core_sources)
+    if(source MATCHES "_sm90\\.cu$")
+      set(targets -gencode=arch=compute_90a,code=sm_90a)
+    elseif(source MATCHES "\\.cu$")
+      set(targets -gencode=arch=compute_89,code=sm_89 -gencode=arch=compute_90,code=sm_90
+                  -gencode=arch=compute_90,code=compute_90)
+    else()
+      continue()
+    endif()
+    set_property(SOURCE ${source} PROPERTY COMPILE_OPTIONS ${cuda_options} ${targets})
+  endforeach()
+endif()
+
+# The measurement log names the kernels that it timed by a hash of their sources.
+set(kernel_files ${all_files})
+list(FILTER kernel_files INCLUDE REGEX "^csrc/cuda/|/gpu/|cpu")
+list(FILTER kernel_files EXCLUDE REGEX "/measure/")
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${kernel_files})
+set(kernel_hash "")
+foreach(source IN LISTS kernel_files)
+  file(SHA256 ${PROJECT_SOURCE_DIR}/${source} source_hash)
+  string(SHA256 kernel_hash "${kernel_hash}${source_hash}")
+endforeach()
+string(SUBSTRING "${kernel_hash}" 0 12 kernel_hash)
+set_property(SOURCE csrc/core/build_info.cc PROPERTY COMPILE_DEFINITIONS
+             PADDLE_TUNE_KERNEL_VERSION="${kernel_hash}")
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND ${Python_EXECUTABLE} -m pybind11 --cmakedir
+                OUTPUT_VARIABLE pybind11_hint OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+find_package(pybind11 CONFIG REQUIRED HINTS ${pybind11_hint})
+pybind11_add_module(_core NO_EXTRAS ${module_sources})
+target_link_libraries(_core PRIVATE paddle_tune_core)
+target_compile_options(_core PRIVATE -Wall -Wextra $<$<CONFIG:Release>:-O2>)
+
+install(TARGETS paddle_tune_core _core LIBRARY DESTINATION .)

@@ -1,0 +1,185 @@
+// Devices, the build, and each cell's configs in Python.
+#include <pybind11/stl.h>
+
+#include <optional>
+
+#include "bindings/python.h"
+#include "core/build_info.h"
+#include "core/cpu/simd.h"
+#include "core/heuristic.h"
+#include "core/table.h"
+#include "fp8_block/op.h"
+#include "fp8int4/layout.h"
+#include "fp8int4/op.h"
+
+namespace py = pybind11;
+using namespace py::literals;
+
+namespace paddle_tune {
+namespace {
+
+template <class Info, class Visit>
+void for_each_fact(Info& info, const Visit& visit) {
+  visit("name", info.name);
+  visit("compute_capability", info.compute_capability);
+  visit("processors", info.processors);
+  visit("shared_bytes_per_block", info.shared_bytes_per_block);
+  visit("shared_bytes_per_processor", info.shared_bytes_per_processor);
+  visit("l2_bytes", info.l2_bytes);
+  visit("memory_bytes", info.memory_bytes);
+  visit("clock_hz", info.clock_hz);
+  visit("memory_bytes_per_second", info.memory_bytes_per_second);
+}
+
+py::dict describe_device(int device) {
+  py::dict facts;
+  for_each_fact(device_info(device),
+                [&](const char* name, const auto& fact) { facts[name] = fact; });
+  return facts;
+}
+
+// From an index, or from what describe_device gave on any machine.
+DeviceInfo device_of(py::handle device) {
+  if (!py::isinstance<py::dict>(device)) {
+    return device_info(py::int_(py::reinterpret_borrow<py::object>(device)));
+  }
+  DeviceInfo info;
+  for_each_fact(info, [&](const char* name, auto& fact) {
+    try {
+      fact = device.attr("get")(name).cast<std::decay_t<decltype(fact)>>();
+    } catch (const py::cast_error&) {
+      fail("the device's description lacks a valid ", name);
+    }
+  });
+  if (info.processors < 1 || !(info.clock_hz > 0) || !(info.memory_bytes_per_second > 0)) {
+    fail("the description of ", info.name, " needs positive processors, clock and bandwidth");
+  }
+  info.index = info.compute_capability ? 0 : kCpu;
+  return info;
+}
+
+fp8_block::Layout layout_named(const std::string& name) {
+  if (name == "dense") return fp8_block::Layout::kDense;
+  if (name == "contiguous") return fp8_block::Layout::kContiguous;
+  if (name == "masked") return fp8_block::Layout::kMasked;
+  fail("layout is '", name, "', but must be dense, contiguous or masked");
+}
+
+using Reason = std::optional<std::string>;
+
+template <class Attempt>
+Reason why_refused(const Attempt& attempt) {
+  try {
+    attempt();
+    return std::nullopt;
+  } catch (const ValueError& error) {
+    return error.what();
+  }
+}
+
+enum class Rows { kExact, kRung };
+
+// Defines name(op, m, n, k, device, ...) as a question about that cell's search space.
+template <class Answer, class... Rest, class... Names>
+void define_query(py::module_& module, const char* name, Rows rows,
+                  Answer (*query)(const SearchSpace&, Rest...), Names... rest_names) {
+  module.def(
+      name,
+      [rows, query](std::string op, int64_t m, int64_t n, int64_t k, py::handle device,
+                    Rest... rest) {
+        const DeviceInfo info = device_of(device);
+        // An empty call launches nothing, so the first rung's answer is as good as any.
+        const Cell cell{std::move(op), m == 0 || (m > 0 && rows == Rows::kRung) ? bucket(m) : m, n,
+                        k};
+        return query(*SearchSpace::of(cell, info), rest...);
+      },
+      "op"_a, "m"_a, "n"_a, "k"_a, "device"_a, rest_names...);
+}
+
+std::vector<std::pair<std::string, double>> candidates(const SearchSpace& space) {
+  std::vector<std::pair<std::string, double>> ranked;
+  for (const auto& [config, microseconds] : heuristic::rank(space)) {
+    ranked.emplace_back(format_config(config), microseconds);
+  }
+  return ranked;
+}
+
+std::string best_guess(const SearchSpace& space) {
+  return format_config(heuristic::rank(space).front().config);
+}
+
+Reason why_unusable(const SearchSpace& space, std::string_view config) {
+  return why_refused([&] { space.usable_config(config); });
+}
+
+size_t workspace_bytes(const SearchSpace& space, std::string_view config) {
+  return space.workspace_bytes(space.usable_config(config));
+}
+
+std::optional<std::string> table_config(const SearchSpace& space) {
+  const table::Lookup lookup = table::look_up(space);
+  if (lookup.finding != table::Finding::kUsable) return std::nullopt;
+  return format_config(lookup.config);
+}
+
+Reason why_unsupported(std::string op, int64_t n, int64_t k, py::handle device) {
+  const DeviceInfo info = device.is_none() ? device_info(kCpu) : device_of(device);
+  return why_refused([&] { SearchSpace::of({std::move(op), 1, n, k}, info); });
+}
+
+py::tuple config_parts(std::string_view text) {
+  const Config config = parse_config(text);
+  return py::make_tuple(config.kernel, py::dict(py::cast(config.fields)));
+}
+
+py::dict build_info() {
+  return py::dict("cuda"_a = cuda_version(), "compiler"_a = compiler_version(),
+                  "kernel_version"_a = kernel_version(),
+                  "cpu_instructions"_a = cpu::has_avx2() ? "avx2" : "baseline");
+}
+
+}  // namespace
+
+void bind_cells(py::module_& module) {
+  module.attr("CPU") = kCpu;
+  module.attr("LADDER") = py::tuple(py::cast(kLadder));
+  module.attr("LAYOUT_VERSION") = fp8int4::kLayoutVersion;
+
+  module.def("device_info", &describe_device, "device"_a);
+  module.def("gpu_count", &gpu_count);
+  module.def("why_no_gpu", &why_no_gpu);
+  module.def("driver_version", &driver_version);
+  module.def("build_info", &build_info);
+  module.def(
+      "is_capturing",
+      [](int device, uintptr_t stream) {
+        return is_capturing(device, reinterpret_cast<Stream>(stream));
+      },
+      "device"_a, "stream"_a);
+
+  module.def("bucket", &bucket, "m"_a);
+  module.def("fp8int4_op", &fp8int4::op_name, "groupsize"_a = -1, "zero_points"_a = false,
+             "fast_accum"_a = false);
+  module.def(
+      "fp8_block_op",
+      [](const std::string& layout, int groups) {
+        return fp8_block::op_name(layout_named(layout), groups);
+      },
+      "layout"_a, "groups"_a = 1);
+  module.def(
+      "fp8_block_m",
+      [](const std::string& layout, int64_t rows, int groups, int64_t expected_m) {
+        return fp8_block::key_m(layout_named(layout), rows, groups, expected_m);
+      },
+      "layout"_a, "rows"_a, "groups"_a = 1, "expected_m"_a = 0);
+
+  module.def("why_unsupported", &why_unsupported, "op"_a, "n"_a, "k"_a, "device"_a = py::none());
+  module.def("parse_config", &config_parts, "config"_a);
+  define_query(module, "candidates", Rows::kRung, &candidates);
+  define_query(module, "heuristic", Rows::kRung, &best_guess);
+  define_query(module, "table_config", Rows::kRung, &table_config);
+  define_query(module, "why_unusable", Rows::kRung, &why_unusable, "config"_a);
+  define_query(module, "workspace_bytes", Rows::kExact, &workspace_bytes, "config"_a);
+}
+
+}  // namespace paddle_tune

@@ -1,0 +1,145 @@
+#include "bindings/python_tensor.h"
+
+#include <pybind11/numpy.h>
+#include <pybind11/stl.h>
+
+#include <optional>
+#include <unordered_set>
+
+#include "bindings/python.h"
+
+namespace py = pybind11;
+
+namespace paddle_tune {
+namespace {
+
+// The start of what a "dltensor" capsule holds, as the DLPack standard fixes it.
+struct DLTensor {
+  void* data;
+  int32_t device_type, device_id;
+  int32_t rank;
+  uint8_t type_code, bits;
+  uint16_t lanes;
+  const int64_t *shape, *strides;
+  uint64_t byte_offset;
+};
+
+enum DLDeviceType { kDLCpu = 1, kDLCuda = 2, kDLPinned = 3, kDLManaged = 13 };
+
+void set_dtype(Tensor& tensor, const std::string& name) {
+  tensor.dtype = dtype_named(name);
+  if (tensor.dtype != DType::kOther) return;
+  static std::unordered_set<std::string> names;  // A view outlives the caller's string.
+  tensor.other_dtype = *names.insert(name).first;
+}
+
+std::string dtype_name(const DLTensor& tensor) {
+  constexpr const char* kSized[] = {"int", "uint", "float", "opaque", "bfloat", "complex"};
+  constexpr const char* kNamed[] = {
+      "bool",          "float8_e3m4",     "float8_e4m3", "float8_e4m3b11fnuz",
+      "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2"};
+  const size_t code = tensor.type_code;
+  if (tensor.lanes != 1) return "a vector type";
+  if (code < std::size(kSized)) return kSized[code] + std::to_string(tensor.bits);
+  if (code - std::size(kSized) < std::size(kNamed)) return kNamed[code - std::size(kSized)];
+  return "DLPack type " + std::to_string(code);
+}
+
+PyTensor view_of_dlpack(py::handle object, const char* name) {
+  const int device_type = py::int_(py::tuple(object.attr("__dlpack_device__")())[0]);
+  const bool on_gpu = device_type == kDLCuda || device_type == kDLManaged;
+  if (!on_gpu && device_type != kDLCpu && device_type != kDLPinned) {
+    fail(name, " is on DLPack device type ", device_type, ", but must be on the CPU or a CUDA GPU");
+  }
+  // The caller orders the streams: -1 has the producer add no wait, which would break a capture.
+  // The capsule is left unconsumed, so it frees the tensor when it goes.
+  const py::object export_tensor = object.attr("__dlpack__");
+  PyTensor view{{}, on_gpu ? export_tensor(py::arg("stream") = -1) : export_tensor()};
+  const auto* source = static_cast<DLTensor*>(PyCapsule_GetPointer(view.owner.ptr(), "dltensor"));
+  if (!source) throw py::error_already_set();
+  view.tensor.data = static_cast<char*>(source->data) + source->byte_offset;
+  set_dtype(view.tensor, dtype_name(*source));
+  view.element_bytes = source->bits / 8;
+  view.tensor.shape = Shape(source->shape, source->rank);
+  if (source->strides) view.tensor.strides = Shape(source->strides, source->rank);
+  view.tensor.device = on_gpu ? source->device_id : kCpu;
+  return view;
+}
+
+// NumPy's own DLPack export refuses the types of ml_dtypes.
+PyTensor view_of_array(const py::array& array, const char* name) {
+  PyTensor view{{}, array, !array.writeable(), array.itemsize()};
+  view.tensor.data = const_cast<void*>(array.data());
+  const py::dtype dtype = array.dtype();
+  set_dtype(view.tensor, dtype.byteorder() == '>' ? py::str(dtype)
+                                                  : py::str(dtype.attr("type").attr("__name__")));
+  const int64_t element_bytes = std::max<int64_t>(view.element_bytes, 1);
+  for (int axis = 0; axis < array.ndim(); ++axis) {
+    if (array.strides(axis) % element_bytes != 0) {
+      fail(name, " has strides that are not whole elements; pass a copy of it");
+    }
+    view.tensor.shape.push_back(array.shape(axis));
+    view.tensor.strides.push_back(array.strides(axis) / element_bytes);
+  }
+  return view;
+}
+
+PyTensor view_of_memory(uintptr_t pointer, const std::string& dtype,
+                        const std::vector<int64_t>& shape,
+                        const std::optional<std::vector<int64_t>>& strides, int device,
+                        py::object owner) {
+  PyTensor view{{}, std::move(owner)};
+  Tensor& tensor = view.tensor;
+  tensor.data = reinterpret_cast<void*>(pointer);
+  set_dtype(tensor, dtype);
+  tensor.shape = shape;
+  if (tensor.shape.elements() < 0) fail("the shape ", tensor.shape, " has a negative size");
+  if (strides) tensor.strides = *strides;
+  if (strides && strides->size() != shape.size()) {
+    fail("the strides ", tensor.strides, " do not fit the shape ", tensor.shape);
+  }
+  if (device < kCpu) fail("device is ", device, ", but must be -1 (the CPU) or a CUDA ordinal");
+  tensor.device = device;
+  return view;
+}
+
+std::string_view dtype_of(const PyTensor& view) {
+  return view.tensor.dtype == DType::kOther ? view.tensor.other_dtype : name_of(view.tensor.dtype);
+}
+
+py::tuple strides_of(const PyTensor& view) {
+  py::tuple strides(view.tensor.shape.rank());
+  for (size_t axis = 0; axis < strides.size(); ++axis) strides[axis] = view.tensor.stride(axis);
+  return strides;
+}
+
+}  // namespace
+
+PyTensor view_of(py::handle object, const char* name) {
+  static const py::handle view_type = py::type::of<PyTensor>().release();
+  if (py::type::handle_of(object).is(view_type)) return object.cast<const PyTensor&>();
+  if (PyObject_CheckBuffer(object.ptr()) && py::isinstance<py::array>(object)) {
+    return view_of_array(py::reinterpret_borrow<py::array>(object), name);
+  }
+  if (py::hasattr(object, "__dlpack__")) return view_of_dlpack(object, name);
+  fail<TypeError>(name, " is of type ", Py_TYPE(object.ptr())->tp_name, ", but must be a tensor");
+}
+
+void bind_tensor(py::module_& module) {
+  using namespace py::literals;
+  py::class_<PyTensor>(module, "Tensor", py::is_final())
+      .def(py::init(&view_of_memory), "pointer"_a, "dtype"_a, "shape"_a, "strides"_a = py::none(),
+           "device"_a = kCpu, "owner"_a = py::none())
+      .def_property_readonly(
+          "pointer",
+          [](const PyTensor& view) { return reinterpret_cast<uintptr_t>(view.tensor.data); })
+      .def_property_readonly("dtype", &dtype_of)
+      .def_property_readonly(
+          "shape",
+          [](const PyTensor& view) { return py::tuple(py::cast(view.tensor.shape.to_vector())); })
+      .def_property_readonly("strides", &strides_of)
+      .def_property_readonly("device", [](const PyTensor& view) { return view.tensor.device; });
+  module.def("view", [](py::handle tensor) { return view_of(tensor); }, "tensor"_a);
+}
+
+}  // namespace paddle_tune

@@ -1,0 +1,44 @@
+// Argument checks. Each error names the argument, what came and what is needed.
+#pragma once
+
+#include <initializer_list>
+
+#include "core/tensor.h"
+
+namespace paddle_tune {
+
+constexpr int64_t kLargestSize = (int64_t{1} << 31) - 1;  // Kernels hold M, N and K in 32 bits.
+
+void check_dtype(const char* name, const Tensor& tensor, std::initializer_list<DType> allowed);
+void check_dtype(const char* name, DType dtype, std::initializer_list<DType> allowed);
+void check_floating(const char* name, const Tensor& tensor);  // float16, bfloat16 or float32
+
+// `form` spells the shape in letters, such as "[N/2, K]".
+void check_rank(const char* name, const Shape& shape, int rank, const char* form);
+void check_shape(const char* name, const Shape& shape, const Shape& needed, const char* form);
+
+// N and K are multiples of 16, and K is not 0. `source` is the argument that gave the size, if
+// any. Unknown sizes pass.
+void check_n(int64_t n, const char* source = nullptr);
+void check_k(int64_t k, const char* source = nullptr);
+void check_rows(int64_t rows, const char* source);
+
+// The blocks of this length that cover a size, which may be unknown.
+int64_t blocks_in(int64_t size, int64_t length);
+
+// Checks where a call's tensors lie: all with the first, which the constructor checks as vectors.
+class Placement {
+ public:
+  Placement(const char* name, const Tensor& first);
+
+  void check_strided(const char* name, const Tensor& tensor) const;
+  void check_dense(const char* name, const Tensor& tensor) const;
+  // Dense, and aligned for a GPU kernel's 16-byte accesses.
+  void check_vectors(const char* name, const Tensor& tensor) const;
+
+ private:
+  const char* first_name_;
+  int device_;
+};
+
+}  // namespace paddle_tune

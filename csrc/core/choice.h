@@ -1,0 +1,53 @@
+// Which config a call runs: the table's entry, or else the heuristic's. Worked out once a cell.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <shared_mutex>
+#include <string>
+#include <unordered_map>
+
+#include "core/search_space.h"
+
+namespace paddle_tune {
+
+struct Choice {
+  Config config;
+  std::string why_missed;  // Empty for a hit.
+  uint64_t epoch = 0;      // A choice lapses when forget_choices() moves the epoch on.
+};
+
+// A cell and device as plain numbers, so that a call builds no string.
+struct ChoiceKey {
+  int64_t variant, rung, n, k, device;
+
+  bool operator==(const ChoiceKey& other) const {
+    return variant == other.variant && rung == other.rung && n == other.n && k == other.k &&
+           device == other.device;
+  }
+};
+
+// One op's choices. Thread-safe.
+class Choices {
+ public:
+  std::shared_ptr<const Choice> find(const ChoiceKey& key) const;  // Null if new or lapsed.
+  // Also records a miss, and warns of an entry that cannot be used.
+  std::shared_ptr<const Choice> make(const ChoiceKey& key, const SearchSpace& space);
+
+ private:
+  struct Hash {
+    size_t operator()(const ChoiceKey& key) const;
+  };
+
+  mutable std::shared_mutex mutex_;
+  std::unordered_map<ChoiceKey, std::shared_ptr<const Choice>, Hash> made_;
+};
+
+// Counts one call. In strict mode a miss throws an UntunedError.
+void count_call(const Choice& choice);
+void set_strict(bool strict);
+
+// To be called after anything that choices depend on has changed.
+void forget_choices();
+
+}  // namespace paddle_tune

@@ -1,0 +1,129 @@
+// Runs any op on the right kernel family and config. An op describes itself by a struct:
+//
+//   using Problem, Args;                              Problem has m, n and k.
+//   static const std::vector<const Family*>& families();
+//   static void check_device(const DeviceInfo&);      Throws if no family runs there.
+//   static std::string name(const Problem&);          The op part of its keys.
+//   static std::string variant(const Problem&);       See SearchSpace::variant.
+//   static int64_t name_id(const Problem&);           A number for each name.
+//   static std::optional<Problem> parse(const Cell&); None for another op's cell.
+#pragma once
+
+#include <iterator>
+#include <optional>
+
+#include "core/call.h"
+#include "core/choice.h"
+#include "core/error.h"
+#include "core/search_space.h"
+
+namespace paddle_tune {
+
+template <class Op>
+class Dispatcher {
+  using Problem = typename Op::Problem;
+  using Args = typename Op::Args;
+  using Family = Backend<Problem, Args>;
+
+ public:
+  // One call's family and config, and the workspace that they need. Keeps the device current.
+  class Launcher {
+   public:
+    Launcher(const Problem& problem, int device, const CallOptions& options)
+        : device_(device_info(device)),
+          guard_(device),
+          stream_(options.stream),
+          choice_(options.config.empty() ? choose(problem, device_)
+                                         : force(options.config, problem, device_)),
+          family_(*family_of(choice_->config)) {
+      const size_t bytes = family_.workspace_bytes(choice_->config, problem);
+      if (bytes == 0) return;
+      workspace_ = options.allocate_workspace ? options.allocate_workspace(bytes)
+                                              : pooled_.emplace(bytes, stream_).data();
+    }
+
+    void* workspace() const { return workspace_; }
+    void launch(const Args& args) const { family_.launch(choice_->config, args, device_, stream_); }
+
+   private:
+    const DeviceInfo& device_;
+    DeviceGuard guard_;
+    Stream stream_;
+    std::shared_ptr<const Choice> choice_;
+    const Family& family_;
+    std::optional<StreamMemory> pooled_;
+    void* workspace_ = nullptr;
+  };
+
+  // The op's SearchSpace::Factory.
+  static std::unique_ptr<SearchSpace> search_space(const Cell& cell, const DeviceInfo& device) {
+    const std::optional<Problem> problem = Op::parse(cell);
+    return problem ? std::make_unique<Space>(*problem, device) : nullptr;
+  }
+
+ private:
+  class Space final : public SearchSpace {
+   public:
+    Space(const Problem& problem, const DeviceInfo& device)
+        : SearchSpace({Op::name(problem), problem.m, problem.n, problem.k}, device),
+          problem_(problem) {
+      Op::check_device(device);
+    }
+
+    std::string variant() const override { return Op::variant(problem_); }
+
+    std::vector<Config> candidates() const override {
+      std::vector<Config> all;
+      for (const Family* family : Op::families()) {
+        if (!family->runs_on(device())) continue;
+        std::vector<Config> own = family->candidates(problem_, device());
+        std::move(own.begin(), own.end(), std::back_inserter(all));
+      }
+      return all;
+    }
+
+    std::string why_unusable(const Config& config) const override {
+      const Family* family = family_of(config);
+      if (!family) return concat("this build has no kernel '", config.kernel, "' for the op");
+      if (!family->runs_on(device())) return "its kernel is for another kind of device";
+      return family->why_unusable(config, problem_, device());
+    }
+
+    Cost cost(const Config& config) const override {
+      return family_of(config)->cost(config, problem_, device());
+    }
+
+    size_t workspace_bytes(const Config& config) const override {
+      return family_of(config)->workspace_bytes(config, problem_);
+    }
+
+   private:
+    Problem problem_;
+  };
+
+  static const Family* family_of(const Config& config) {
+    for (const Family* family : Op::families()) {
+      if (family->kernel() == config.kernel) return family;
+    }
+    return nullptr;
+  }
+
+  static std::shared_ptr<const Choice> choose(Problem problem, const DeviceInfo& device) {
+    static Choices choices;
+    problem.m = bucket(problem.m);
+    const ChoiceKey key{Op::name_id(problem), problem.m, problem.n, problem.k, device.index};
+    std::shared_ptr<const Choice> choice = choices.find(key);
+    if (!choice) choice = choices.make(key, Space(problem, device));
+    count_call(*choice);
+    return choice;
+  }
+
+  static std::shared_ptr<const Choice> force(std::string_view text, const Problem& problem,
+                                             const DeviceInfo& device) {
+    auto choice = std::make_shared<Choice>();
+    choice->config = Space(problem, device).usable_config(text);
+    return choice;
+  }
+};
+
+}  // namespace paddle_tune

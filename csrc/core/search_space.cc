@@ -1,0 +1,40 @@
+#include "core/search_space.h"
+
+#include "core/checks.h"
+
+namespace paddle_tune {
+namespace {
+
+std::vector<SearchSpace::Factory>& factories() {
+  static std::vector<SearchSpace::Factory> registered;
+  return registered;
+}
+
+}  // namespace
+
+SearchSpace::Registration::Registration(Factory factory) { factories().push_back(factory); }
+
+std::unique_ptr<SearchSpace> SearchSpace::of(const Cell& cell, const DeviceInfo& device) {
+  if (cell.m < 1 || cell.n < 1 || cell.k < 1) {
+    fail("M=", cell.m, ", N=", cell.n, " and K=", cell.k, " must all be positive");
+  }
+  check_rows(cell.m, nullptr);
+  check_n(cell.n);
+  check_k(cell.k);
+  for (const Factory factory : factories()) {
+    if (auto space = factory(cell, device)) return space;
+  }
+  fail("this build has no op named '", cell.op, "'");
+}
+
+Config SearchSpace::usable_config(std::string_view text) const {
+  Config config = parse_config(text);
+  const std::string reason = why_unusable(config);
+  if (!reason.empty()) {
+    fail("config '", format_config(config), "' cannot run ", cell_.key(), " on ", device_.name,
+         ": ", reason);
+  }
+  return config;
+}
+
+}  // namespace paddle_tune

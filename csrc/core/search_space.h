@@ -1,0 +1,50 @@
+// The configs of one cell on one device, whatever the op.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "core/backend.h"
+#include "core/cell.h"
+
+namespace paddle_tune {
+
+class SearchSpace {
+ public:
+  // Throws a ValueError if no op has this name, or if it cannot take the shape or the device.
+  static std::unique_ptr<SearchSpace> of(const Cell& cell, const DeviceInfo& device);
+
+  // Gives null for another op's cell. Each op registers one when the library loads.
+  using Factory = std::unique_ptr<SearchSpace> (*)(const Cell&, const DeviceInfo&);
+  struct Registration {
+    explicit Registration(Factory factory);
+  };
+
+  virtual ~SearchSpace() = default;
+
+  const Cell& cell() const { return cell_; }
+  const DeviceInfo& device() const { return device_; }
+
+  // Names the cells that one learned model serves: the op part without its count of experts.
+  virtual std::string variant() const = 0;
+
+  // As in Backend, over all the families that run on the device.
+  virtual std::vector<Config> candidates() const = 0;
+  virtual std::string why_unusable(const Config& config) const = 0;
+  virtual Cost cost(const Config& config) const = 0;
+  virtual size_t workspace_bytes(const Config& config) const = 0;
+
+  // Throws a ValueError unless the text is a config that can run here.
+  Config usable_config(std::string_view text) const;
+
+ protected:
+  SearchSpace(Cell cell, const DeviceInfo& device) : cell_(std::move(cell)), device_(device) {}
+
+ private:
+  Cell cell_;
+  const DeviceInfo& device_;
+};
+
+}  // namespace paddle_tune

@@ -1,0 +1,93 @@
+#include "core/table.h"
+
+#include <algorithm>
+#include <mutex>
+#include <unordered_map>
+
+#include "core/choice.h"
+#include "core/error.h"
+#include "core/usage.h"
+
+namespace paddle_tune::table {
+namespace {
+
+struct Line {
+  std::string device, config;
+};
+
+// Configs stay text until a call needs one, so loading costs one insertion an entry.
+struct Table {
+  std::unordered_map<std::string, std::vector<Line>> lines_by_key;
+  size_t size = 0;
+
+  void insert(std::vector<Entry> entries) {
+    for (Entry& entry : entries) {
+      std::vector<Line>& lines = lines_by_key[std::move(entry.key)];
+      const auto same = std::find_if(lines.begin(), lines.end(),
+                                     [&](const Line& line) { return line.device == entry.device; });
+      if (same != lines.end()) {
+        same->config = std::move(entry.config);
+      } else {
+        lines.push_back({std::move(entry.device), std::move(entry.config)});
+        ++size;
+      }
+    }
+  }
+};
+
+std::mutex mutex;
+Table loaded;
+
+std::vector<Line> lines_of(const std::string& key) {
+  const std::lock_guard lock(mutex);
+  const auto found = loaded.lines_by_key.find(key);
+  return found == loaded.lines_by_key.end() ? std::vector<Line>() : found->second;
+}
+
+}  // namespace
+
+void replace(std::vector<Entry> entries) {
+  Table fresh;
+  fresh.lines_by_key.reserve(entries.size());
+  fresh.insert(std::move(entries));
+  {
+    const std::lock_guard lock(mutex);
+    std::swap(loaded, fresh);
+  }
+  usage::allow_warnings_again();
+  forget_choices();
+}
+
+void add(std::vector<Entry> entries) {
+  {
+    const std::lock_guard lock(mutex);
+    loaded.insert(std::move(entries));
+  }
+  forget_choices();
+}
+
+size_t size() {
+  const std::lock_guard lock(mutex);
+  return loaded.size;
+}
+
+Lookup look_up(const SearchSpace& space) {
+  const std::string key = space.cell().key();
+  const std::string& device = space.device().name;
+  std::string others;
+  for (const Line& line : lines_of(key)) {
+    if (line.device != device) {
+      others += (others.empty() ? "" : " and ") + line.device;
+      continue;
+    }
+    try {
+      return {Finding::kUsable, space.usable_config(line.config), ""};
+    } catch (const ValueError& error) {
+      return {Finding::kUnusable, {}, concat("the entry ", key, " is unusable: ", error.what())};
+    }
+  }
+  if (others.empty()) return {Finding::kNoEntry, {}, concat(key, " has no entry for ", device)};
+  return {Finding::kOtherDevice, {}, concat(key, " was tuned on ", others, ", not on ", device)};
+}
+
+}  // namespace paddle_tune::table

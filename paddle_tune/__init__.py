@@ -1,0 +1,38 @@
+"""Tuned fp8 x int4 and fp8 grouped GEMM ops for PaddlePaddle, and their tuner.
+
+Everything is imported on first use, so importing the package loads neither Paddle nor CUDA.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from paddle_tune._core import ConfigWarning, UntunedError
+    from paddle_tune.runtime import load, load_heuristic, stats
+    from paddle_tune.tuning.startup import ensure_tuned
+
+__version__ = "0.1.0"
+__all__ = ["ConfigWarning", "UntunedError", "ensure_tuned", "load", "load_heuristic", "stats"]
+
+_HOMES = {
+    "ConfigWarning": "_core",
+    "UntunedError": "_core",
+    "ensure_tuned": "tuning.startup",
+    "load": "runtime",
+    "load_heuristic": "runtime",
+    "stats": "runtime",
+}
+_SUBMODULES = ("fastdeploy", "nn", "ops")
+
+if not TYPE_CHECKING:  # A type checker would otherwise accept any misspelt name.
+
+    def __getattr__(name):
+        if name in _SUBMODULES:
+            return import_module(f"{__name__}.{name}")
+        if name in _HOMES:
+            return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

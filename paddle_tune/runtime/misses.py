@@ -1,0 +1,84 @@
+"""The miss list: one JSON object a line, for each cell and device that found no entry."""
+
+import json
+import os
+from collections.abc import Iterable
+
+from paddle_tune.errors import InputError, excerpt
+from paddle_tune.store import files
+from paddle_tune.store.cell import Cell, bucket, parse_key
+from paddle_tune.store.files import StrPath
+
+_NAME = "paddle_tune.misses/"
+FORMAT = _NAME + "1"
+LARGEST_FILE = 64 * files.MEBIBYTE
+
+
+def read_misses(path: StrPath) -> list[Cell]:
+    """The cells of a miss list, each once, whatever device they missed on."""
+    data = files.read_bytes(path, LARGEST_FILE)
+    cells = (cell._replace(m=bucket(cell.m)) for cell, _ in _parse(data, path))
+    return list(dict.fromkeys(cells))
+
+
+class MissList:
+    """Appends to a list that other processes may be appending to."""
+
+    def __init__(self, path: StrPath) -> None:
+        self._path = os.path.abspath(path)
+        self._seen: set[tuple[str, str]] = set()
+
+    def add(self, misses: Iterable[tuple[str, str]]) -> None:
+        """Takes (key, device) pairs. A file of another kind raises InputError and is left alone."""
+        new = [miss for miss in dict.fromkeys(misses) if miss not in self._seen]
+        if not new:
+            return
+        self._seen.update(new)
+        # Other ranks miss the same cells. A repeat that slips in all the same does no harm.
+        data = files.read_bytes(self._path, LARGEST_FILE) if os.path.isfile(self._path) else b""
+        listed = {(cell.key, device) for cell, device in _parse(data, self._path)}
+        text = "".join(
+            json.dumps({"format": FORMAT, "key": key, "device": device}) + "\n"
+            for key, device in new
+            if (key, device) not in listed
+        )
+        if not text:
+            return
+        if not json.detect_encoding(data).startswith("utf-8"):
+            raise InputError(f"{self._path} is not UTF-8 text; save it as such")
+        with open(self._path, "ab", buffering=0) as file:  # One write, so lines do not interleave.
+            file.write(text.encode() if data[-1:] in (b"", b"\n") else f"\n{text}".encode())
+
+
+def _parse(data: bytes, path: StrPath) -> list[tuple[Cell, str]]:
+    misses = []
+    for number, line in enumerate(files.decode(data, path).splitlines(), start=1):
+        if line.strip() and not _is_torn(line):
+            misses.append(_parse_line(line, f"{path}, line {number}"))
+    return misses
+
+
+def _is_torn(line: str) -> bool:
+    """Whether a writer was cut off in this line. A lone brace opens other JSON files, too."""
+    start = f'{{"format": "{_NAME}'
+    return len(line) > 1 and start.startswith(line[: len(start)]) and "}" not in line
+
+
+def _parse_line(line: str, place: str) -> tuple[Cell, str]:
+    try:
+        fields = json.loads(line)
+    except (ValueError, RecursionError):
+        fields = None
+    version = fields.get("format") if isinstance(fields, dict) else None
+    if not isinstance(version, str) or not version.startswith(_NAME):
+        raise InputError(
+            f"{place}: {excerpt(line)} is not a line of a miss list, which PADDLE_TUNE_MISSES writes"
+        )
+    if version != FORMAT:
+        raise InputError(
+            f"{place}: this release reads {FORMAT}, not {excerpt(version)}; upgrade paddle_tune"
+        )
+    cell = parse_key(str(fields.get("key")))
+    if cell is None:
+        raise InputError(f"{place}: the key {excerpt(fields.get('key'))} is not OP-MxNxK")
+    return cell, str(fields.get("device"))

@@ -1,0 +1,158 @@
+"""Keeps the core's table and settings in step with load() and the environment."""
+
+import os
+import threading
+import warnings
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import TypedDict
+
+from paddle_tune import _core
+from paddle_tune.errors import InputError, excerpt
+from paddle_tune.runtime.misses import MissList
+from paddle_tune.store import config_file
+from paddle_tune.store.files import StrPath
+
+CONFIGS_VARIABLE = "FLAGS_fastdeploy_op_configs"
+STRICT_VARIABLE = "PADDLE_TUNE_STRICT"
+MISSES_VARIABLE = "PADDLE_TUNE_MISSES"
+TUNE_FILE = config_file.DEFAULT_PATH
+
+_VARIABLES = (CONFIGS_VARIABLE, STRICT_VARIABLE, MISSES_VARIABLE)
+_SWITCH = dict.fromkeys(("1", "true", "on", "yes"), True)
+_SWITCH |= dict.fromkeys(("", "0", "false", "off", "no"), False)
+
+_Rows = list[tuple[str, str, str]]  # Key, device and config.
+
+
+class Stats(TypedDict):
+    hits: int  # Calls that ran an entry.
+    misses: int  # Calls that found no usable entry.
+    entries: int  # In the table, for all devices.
+    missed: list[str]  # The keys of the cells that missed.
+
+
+@dataclass
+class _State:
+    environment: dict[str, str] = field(default_factory=lambda: dict.fromkeys(_VARIABLES, ""))
+    tuning: bool = False
+    from_environment: _Rows = field(default_factory=list)
+    loaded: dict[str, _Rows] = field(default_factory=dict)  # By file, oldest first.
+    miss_list: MissList | None = None
+
+
+_state = _State()
+_lock = threading.RLock()
+
+
+def load(path: StrPath) -> int:
+    """Adds an op-config file's entries to the table, and returns their number.
+
+    They win over earlier files' entries, and over those of FLAGS_fastdeploy_op_configs. Loading a
+    file again replaces what it gave before. A missing or damaged file raises a ValueError and
+    changes nothing. Load before tracing or capturing a graph.
+    """
+    rows = _read_rows(os.fspath(path))
+    name = os.path.realpath(path)
+    with _lock:
+        _state.loaded.pop(name, None)
+        _state.loaded[name] = rows
+        _fill_table()
+    return len(rows)
+
+
+def stats() -> Stats:
+    """How this process's calls have fared. Forced configs and CUDA graph replays do not count."""
+    refresh()
+    counts = _core.counters()
+    missed = list(dict.fromkeys(key for key, _ in _core.missed_cells()))
+    return Stats(
+        hits=counts["hits"], misses=counts["misses"], entries=counts["entries"], missed=missed
+    )
+
+
+def refresh() -> bool:
+    """Applies any change in the environment, and tells whether tune mode is on."""
+    if _core.needs_refresh():
+        deliver_news()
+        with _lock:
+            _apply_environment()
+    return _state.tuning
+
+
+def add_entry(key: str, device: str, config: str) -> None:
+    """Adds a winner of tune mode, which stays until FLAGS_fastdeploy_op_configs changes."""
+    with _lock:
+        _state.from_environment.append((key, device, config))
+        _core.add_entries([(key, device, config)])
+
+
+def reset() -> None:
+    """Forgets the entries and the counts. The next call reads the environment anew."""
+    global _state
+    with _lock:
+        _state = _State()
+        _fill_table()
+        _core.take_news()
+        _core.reset_counters()
+        _core.set_strict(False)
+        _core.watch_environment({})
+
+
+def deliver_news() -> None:
+    """Records the core's new misses and issues its warnings.
+
+    The core has the main thread call this between any two bytecodes, so it takes no lock.
+    """
+    messages, misses = _core.take_news()
+    if misses and _state.miss_list:
+        try:
+            _state.miss_list.add(misses)
+        except (OSError, InputError) as error:  # No reason to stop a server.
+            _state.miss_list = None
+            warnings.warn(f"{MISSES_VARIABLE}: misses are not recorded: {error}", stacklevel=1)
+    for message in messages:
+        warnings.warn(message, _core.ConfigWarning, stacklevel=1)
+
+
+def _apply_environment() -> None:
+    """A bad value raises before anything has changed, and so does again at every call."""
+    wanted = {name: os.environ.get(name, "") for name in _VARIABLES}
+    changed = {name for name in _VARIABLES if wanted[name] != _state.environment[name]}
+    strict = _SWITCH.get(wanted[STRICT_VARIABLE].strip().lower())
+    if strict is None:
+        raise InputError(f"{STRICT_VARIABLE} is {excerpt(wanted[STRICT_VARIABLE])}; use 1 or 0")
+    if CONFIGS_VARIABLE in changed:
+        _follow_configs_variable(wanted[CONFIGS_VARIABLE])
+    if MISSES_VARIABLE in changed:
+        _state.miss_list = MissList(wanted[MISSES_VARIABLE]) if wanted[MISSES_VARIABLE] else None
+    _core.set_strict(strict)
+    _state.environment = wanted
+    _core.watch_environment({name: os.fsencode(value) for name, value in wanted.items()})
+
+
+def _follow_configs_variable(value: str) -> None:
+    tuning = value == "tune"
+    try:
+        rows = _read_rows(TUNE_FILE if tuning else value, missing_ok=tuning) if value else []
+    except InputError as error:
+        raise InputError(f"{CONFIGS_VARIABLE}: {error}") from None
+    _state.tuning, _state.from_environment = tuning, rows
+    _fill_table()
+
+
+def _read_rows(path: StrPath, *, missing_ok: bool = False) -> _Rows:
+    contents = config_file.read(path, missing_ok=missing_ok)
+    if contents.unreadable:
+        first, others = contents.unreadable[0], len(contents.unreadable) - 1
+        message = f"{path}: {first}" + (f" (and {others} more)" if others else "")
+        warnings.warn(f"{message}. Such entries are skipped.", _core.ConfigWarning, stacklevel=3)
+    return [
+        (cell.key, device, config)
+        for device, configs in contents.configs.items()
+        for cell, config in configs.items()
+    ]
+
+
+def _fill_table() -> None:
+    _core.set_table(chain(_state.from_environment, *_state.loaded.values()))

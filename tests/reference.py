@@ -1,0 +1,104 @@
+"""Random operands and float64 references, in NumPy alone. They share no code with the product."""
+
+import ml_dtypes
+import numpy as np
+
+E4M3 = ml_dtypes.float8_e4m3fn
+BFLOAT16 = ml_dtypes.bfloat16
+DTYPES = {"float16": np.float16, "bfloat16": BFLOAT16, "float32": np.float32}
+ERROR_BOUND = {"float16": 1e-3, "bfloat16": 3e-3}
+BLOCK = 128
+
+
+def blocks(size, length=BLOCK):
+    return -(-size // length)
+
+
+def relative_error(result, expected):
+    """In the Frobenius norm; infinite if the result holds a NaN."""
+    difference = np.linalg.norm(np.asarray(result).astype(np.float64) - expected)
+    return np.inf if np.isnan(difference) else difference / max(np.linalg.norm(expected), 1e-300)
+
+
+def poisoned(shape, dtype="bfloat16"):
+    return np.full(shape, np.nan, DTYPES[dtype])
+
+
+def random_e4m3(rng, shape):
+    return rng.standard_normal(shape, np.float32).astype(E4M3)
+
+
+def random_int4(rng, k, n):
+    return rng.integers(-8, 8, (k, n), np.int8)
+
+
+def pack_int4(q):
+    """Layout 1, from its description: [N/16][K/16][8 channel pairs][16 of K], in zigzag codes."""
+    k, n = q.shape
+    codes = np.where(q < 0, -2 * q - 1, 2 * q).astype(np.uint8)
+    pairs = codes[:, 0::2] | codes[:, 1::2] << 4
+    atoms = pairs.reshape(k // 16, 16, n // 16, 8).transpose(2, 0, 3, 1)
+    return np.ascontiguousarray(atoms).reshape(n // 2, k).view(np.int8)
+
+
+def per_weight(values, k, groupsize):
+    """Scales or zero points, spread to [K,N]."""
+    values = np.asarray(values).astype(np.float64)
+    if groupsize <= 0:
+        return np.broadcast_to(values, (k, len(values)))
+    return np.repeat(values, groupsize, axis=0)[:k]
+
+
+def quantize_int4(w, groupsize=-1, scale_dtype="float16"):
+    """Gives q [K,N] and the scale."""
+    w = w.astype(np.float32)
+    k = len(w)
+    absmax = np.maximum.reduceat(np.abs(w), range(0, k, groupsize if groupsize > 0 else k))
+    scale = (absmax / np.float32(7)).astype(DTYPES[scale_dtype])
+    scale = scale if groupsize > 0 else scale[0]
+    divisor = per_weight(scale, k, groupsize).astype(np.float32)
+    ratio = np.divide(w, divisor, out=np.zeros_like(w), where=divisor != 0).astype(np.float64)
+    return np.clip(np.trunc(ratio + np.copysign(0.5, ratio)), -7, 7).astype(np.int8), scale
+
+
+def fp8int4_gemm(
+    x, q, scale, *, zero_points=None, bias=None, x_scale=None, groupsize=-1, out_scale=1.0
+):
+    weights = q * per_weight(scale, len(q), groupsize)
+    if zero_points is not None:
+        weights = weights + per_weight(zero_points, len(q), groupsize)
+    out = out_scale * (x.astype(np.float64) @ weights)
+    if x_scale is not None:
+        out *= x_scale.astype(np.float64).reshape(*x.shape[:-1], 1)
+    return out if bias is None else out + bias.astype(np.float64)
+
+
+def quantize_fp8(x, groupsize=-1):
+    """Gives the e4m3 values and their scales. The op's arithmetic is defined in float32."""
+    x = x.astype(np.float32)
+    k = x.shape[-1]
+    span = groupsize if groupsize > 0 else k
+    absmax = np.fmax.reduceat(np.abs(x), range(0, k, span), axis=-1)
+    scales = np.fmax(absmax, np.float32(1e-10)) / np.float32(448)
+    scaled = x * np.repeat(np.float32(1) / scales, span, axis=-1)[..., :k]
+    return np.clip(scaled, -448, 448).astype(E4M3), scales if groupsize > 0 else scales[..., 0]
+
+
+def random_block_lhs(rng, *shape):
+    """Data [...,M,K] and its scales."""
+    scales = rng.uniform(0.5, 2, (*shape[:-1], blocks(shape[-1])))
+    return random_e4m3(rng, shape), scales.astype(np.float32)
+
+
+def random_block_rhs(rng, *shape):
+    """Data [...,N,K] and its scales."""
+    scales = rng.uniform(0.5, 2, (*shape[:-2], blocks(shape[-2]), blocks(shape[-1])))
+    return random_e4m3(rng, shape), scales.astype(np.float32)
+
+
+def fp8_gemm(lhs, lhs_scales, rhs, rhs_scales):
+    """For one expert: lhs [M,K] and rhs [N,K]."""
+    (m, k), n = lhs.shape, len(rhs)
+    left = lhs.astype(np.float64) * np.repeat(lhs_scales[:m], BLOCK, axis=1)[:, :k]
+    spread = np.repeat(np.repeat(rhs_scales, BLOCK, axis=0), BLOCK, axis=1)[:n, :k]
+    return left @ (rhs.astype(np.float64) * spread).T
