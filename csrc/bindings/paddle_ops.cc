@@ -1,0 +1,226 @@
+// The Paddle custom ops. They turn Paddle's tensors into the core's views, allocate outputs and
+// translate errors; every check and choice is the core's. paddle_tune/ops/ is their only caller.
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "bindings/paddle_tensor.h"
+#include "fp8_block/op.h"
+#include "fp8int4/op.h"
+#include "fp8int4/weights.h"
+#include "quantize_fp8/op.h"
+
+namespace paddle_tune {
+namespace {
+
+using Tensors = std::vector<paddle::Tensor>;
+using Sizes = std::vector<int64_t>;
+using DataTypes = std::vector<paddle::DataType>;
+using paddle::DataType;
+using paddle::optional;
+
+// Weights: prepared on the host, and returned to the device that they came from.
+
+Tensors quantize_int4(const paddle::Tensor& w, const std::string& scale_dtype, int groupsize) {
+  const paddle::Tensor host = moved(w, paddle::CPUPlace());
+  const Shape shape = view(host).shape;
+  const paddle::Tensor weight = empty(fp8int4::packed_shape(shape), DataType::INT8, host);
+  const paddle::Tensor scale =
+      empty(fp8int4::scale_shape(shape, groupsize), paddle_dtype(scale_dtype), host);
+  fp8int4::quantize(view(host), groupsize, view(weight), view(scale));
+  return {moved(weight, w.place()), moved(scale, w.place())};
+}
+
+std::vector<Sizes> quantize_int4_shapes(const Sizes& w, const std::string&, int groupsize) {
+  return {fp8int4::packed_shape(w).to_vector(), fp8int4::scale_shape(w, groupsize).to_vector()};
+}
+
+DataTypes quantize_int4_dtypes(const DataType&, const std::string& scale_dtype) {
+  return {DataType::INT8, paddle_dtype(scale_dtype)};
+}
+
+// Packing and unpacking differ only in these two functions.
+template <Shape (*kOutputShape)(const Shape&), void (*kConvert)(const Tensor&, const Tensor&)>
+struct Repack {
+  static Tensors run(const paddle::Tensor& input) {
+    const paddle::Tensor host = moved(input, paddle::CPUPlace());
+    const paddle::Tensor output = empty(kOutputShape(view(host).shape), DataType::INT8, host);
+    kConvert(view(host), view(output));
+    return {moved(output, input.place())};
+  }
+  static std::vector<Sizes> shapes(const Sizes& input) { return {kOutputShape(input).to_vector()}; }
+  static DataTypes dtypes(const DataType&) { return {DataType::INT8}; }
+};
+using Pack = Repack<fp8int4::packed_shape, fp8int4::pack>;
+using Unpack = Repack<fp8int4::unpacked_shape, fp8int4::unpack>;
+
+// Activations.
+
+Tensors quantize_activations(const paddle::Tensor& x, int groupsize) {
+  const Tensor input = view(x);
+  const paddle::Tensor scales =
+      empty(quantize_fp8::scales_shape(input.shape, groupsize), DataType::FLOAT32, x);
+  const paddle::Tensor out = empty(input.shape, DataType::FLOAT8_E4M3FN, x);
+  quantize_fp8::quantize(input, groupsize, view(out), view(scales), stream_of(x));
+  return {out, scales};
+}
+
+std::vector<Sizes> quantize_activations_shapes(const Sizes& x, int groupsize) {
+  return {x, quantize_fp8::scales_shape(x, groupsize).to_vector()};
+}
+
+DataTypes quantize_activations_dtypes(const DataType&) {
+  return {DataType::FLOAT8_E4M3FN, DataType::FLOAT32};
+}
+
+// fp8 x int4. Input is a tensor when the op runs, and a shape or a dtype in inference.
+
+template <class Input>
+fp8int4::Operands fp8int4_operands(const Input& x, const Input& weight, const Input& scale,
+                                   const optional<Input>& zero_points, const optional<Input>& bias,
+                                   const optional<Input>& x_scale, int groupsize) {
+  return {view(x),    view(weight),  view(scale), view(zero_points),
+          view(bias), view(x_scale), groupsize};
+}
+
+Tensors fp8int4_gemm(const paddle::Tensor& x, const paddle::Tensor& weight,
+                     const paddle::Tensor& scale, const optional<paddle::Tensor>& zero_points,
+                     const optional<paddle::Tensor>& bias, const optional<paddle::Tensor>& x_scale,
+                     int groupsize, const std::string& out_dtype, float out_scale, bool fast_accum,
+                     const std::string& config) {
+  auto operands = fp8int4_operands(x, weight, scale, zero_points, bias, x_scale, groupsize);
+  operands.out_scale = out_scale;
+  operands.fast_accum = fast_accum;
+  const paddle::Tensor out = empty(fp8int4::output_shape(operands), paddle_dtype(out_dtype), x);
+  // Paddle reuses freed memory in stream order, so this may go while the kernel is still queued.
+  paddle::Tensor workspace;
+  const auto allocate = [&](size_t bytes) {
+    workspace = empty({static_cast<int64_t>(bytes)}, DataType::INT8, x);
+    return workspace.data();
+  };
+  fp8int4::gemm(operands, view(out), {stream_of(x), config, allocate});
+  return {out};
+}
+
+std::vector<Sizes> fp8int4_gemm_shapes(const Sizes& x, const Sizes& weight, const Sizes& scale,
+                                       const optional<Sizes>& zero_points,
+                                       const optional<Sizes>& bias, const optional<Sizes>& x_scale,
+                                       int groupsize) {
+  const auto operands = fp8int4_operands(x, weight, scale, zero_points, bias, x_scale, groupsize);
+  return {fp8int4::output_shape(operands).to_vector()};
+}
+
+DataTypes fp8int4_gemm_dtypes(const DataType& x, const DataType& weight, const DataType& scale,
+                              const optional<DataType>& zero_points, const optional<DataType>& bias,
+                              const optional<DataType>& x_scale, int groupsize,
+                              const std::string& out_dtype) {
+  fp8int4::check_dtypes(fp8int4_operands(x, weight, scale, zero_points, bias, x_scale, groupsize),
+                        dtype_named(out_dtype));
+  return {paddle_dtype(out_dtype)};
+}
+
+// Block-scaled fp8, in place.
+
+template <class Input>
+fp8_block::Operands fp8_block_operands(const Input& lhs, const Input& lhs_scales, const Input& rhs,
+                                       const Input& rhs_scales, const optional<Input>& routing,
+                                       int layout) {
+  return {static_cast<fp8_block::Layout>(layout),
+          view(lhs),
+          view(lhs_scales),
+          view(rhs),
+          view(rhs_scales),
+          view(routing).value_or(Tensor{})};
+}
+
+// Paddle copies an input that is not row-major. So strided scales come as the flat run of memory
+// that they lie in, with their real shape and strides as attributes.
+void fp8_block_gemm(const paddle::Tensor& lhs, const paddle::Tensor& lhs_scales,
+                    const paddle::Tensor& rhs, const paddle::Tensor& rhs_scales,
+                    paddle::Tensor& out, const optional<paddle::Tensor>& routing, int layout,
+                    int64_t expected_m, const std::string& config, const Sizes& scales_shape,
+                    const Sizes& scales_strides) {
+  auto operands = fp8_block_operands(lhs, lhs_scales, rhs, rhs_scales, routing, layout);
+  operands.expected_m = expected_m;
+  if (!scales_shape.empty()) {
+    operands.lhs_scales.shape = scales_shape;
+    operands.lhs_scales.strides = scales_strides;
+  }
+  fp8_block::gemm(operands, view(out), {stream_of(lhs), config, nullptr});
+}
+
+std::vector<Sizes> fp8_block_gemm_shapes(const Sizes& lhs, const Sizes& lhs_scales,
+                                         const Sizes& rhs, const Sizes& rhs_scales,
+                                         const Sizes& out, const optional<Sizes>& routing,
+                                         int layout) {
+  fp8_block::output_shape(fp8_block_operands(lhs, lhs_scales, rhs, rhs_scales, routing, layout));
+  return {out};
+}
+
+DataTypes fp8_block_gemm_dtypes(const DataType& lhs, const DataType& lhs_scales,
+                                const DataType& rhs, const DataType& rhs_scales,
+                                const DataType& out, const optional<DataType>& routing,
+                                int layout) {
+  fp8_block::check_dtypes(fp8_block_operands(lhs, lhs_scales, rhs, rhs_scales, routing, layout),
+                          view(out).dtype);
+  return {out};
+}
+
+}  // namespace
+}  // namespace paddle_tune
+
+// An inference function takes the op's first attributes, as many as it needs.
+#define KERNEL(function) PD_KERNEL(paddle_tune::Translating<paddle_tune::function>::call)
+#define SHAPES(function) PD_INFER_SHAPE(paddle_tune::Translating<paddle_tune::function>::call)
+#define DTYPES(function) PD_INFER_DTYPE(paddle_tune::Translating<paddle_tune::function>::call)
+
+PD_BUILD_OP(paddle_tune_quantize_int4)
+    .Inputs({"w"})
+    .Attrs({"scale_dtype: std::string", "groupsize: int"})
+    .Outputs({"weight", "scale"})
+    .SetKernelFn(KERNEL(quantize_int4))
+    .SetInferShapeFn(SHAPES(quantize_int4_shapes))
+    .SetInferDtypeFn(DTYPES(quantize_int4_dtypes));
+
+PD_BUILD_OP(paddle_tune_pack_int4)
+    .Inputs({"q"})
+    .Outputs({"weight"})
+    .SetKernelFn(KERNEL(Pack::run))
+    .SetInferShapeFn(SHAPES(Pack::shapes))
+    .SetInferDtypeFn(DTYPES(Pack::dtypes));
+
+PD_BUILD_OP(paddle_tune_unpack_int4)
+    .Inputs({"weight"})
+    .Outputs({"q"})
+    .SetKernelFn(KERNEL(Unpack::run))
+    .SetInferShapeFn(SHAPES(Unpack::shapes))
+    .SetInferDtypeFn(DTYPES(Unpack::dtypes));
+
+PD_BUILD_OP(paddle_tune_quantize_fp8)
+    .Inputs({"x"})
+    .Attrs({"groupsize: int"})
+    .Outputs({"out", "scales"})
+    .SetKernelFn(KERNEL(quantize_activations))
+    .SetInferShapeFn(SHAPES(quantize_activations_shapes))
+    .SetInferDtypeFn(DTYPES(quantize_activations_dtypes));
+
+PD_BUILD_OP(paddle_tune_fp8int4_gemm)
+    .Inputs({"x", "weight", "scale", paddle::Optional("zero_points"), paddle::Optional("bias"),
+             paddle::Optional("x_scale")})
+    .Attrs({"groupsize: int", "out_dtype: std::string", "out_scale: float", "fast_accum: bool",
+            "config: std::string"})
+    .Outputs({"out"})
+    .SetKernelFn(KERNEL(fp8int4_gemm))
+    .SetInferShapeFn(SHAPES(fp8int4_gemm_shapes))
+    .SetInferDtypeFn(DTYPES(fp8int4_gemm_dtypes));
+
+PD_BUILD_OP(paddle_tune_fp8_block_gemm)
+    .Inputs({"lhs", "lhs_scales", "rhs", "rhs_scales", "out", paddle::Optional("routing")})
+    .Attrs({"layout: int", "expected_m: int64_t", "config: std::string",
+            "scales_shape: std::vector<int64_t>", "scales_strides: std::vector<int64_t>"})
+    .Outputs({"result"})
+    .SetInplaceMap({{"out", "result"}})
+    .SetKernelFn(KERNEL(fp8_block_gemm))
+    .SetInferShapeFn(SHAPES(fp8_block_gemm_shapes))
+    .SetInferDtypeFn(DTYPES(fp8_block_gemm_dtypes));

@@ -1,0 +1,38 @@
+"""Converts a small model's linear layers to W4A8, and prints its error and size."""
+
+import copy
+
+import paddle
+
+from paddle_tune.nn import W4A8Linear
+
+
+def convert(model: paddle.nn.Layer, groupsize: int) -> paddle.nn.Layer:
+    """A copy of the model with every Linear that the op can take replaced."""
+    model = copy.deepcopy(model)
+    for parent in model.sublayers(include_self=True):
+        for name, child in list(parent.named_children()):
+            if isinstance(child, paddle.nn.Linear) and all(s % 16 == 0 for s in child.weight.shape):
+                setattr(parent, name, W4A8Linear.from_linear(child, groupsize))
+    return model
+
+
+def kibibytes(model: paddle.nn.Layer) -> float:
+    return sum(value.size * value.element_size() for value in model.state_dict().values()) / 1024
+
+
+def main() -> None:
+    paddle.seed(0)
+    model = paddle.nn.TransformerEncoderLayer(d_model=256, nhead=4, dim_feedforward=1024)
+    model.eval()
+    tokens = paddle.randn([2, 32, 256])
+    expected = model(tokens)
+    print(f"float32      {kibibytes(model):5.0f} KiB")
+    for label, groupsize in [("per channel", -1), ("groups of 128", 128), ("groups of 32", 32)]:
+        converted = convert(model, groupsize)
+        error = float((converted(tokens) - expected).norm() / expected.norm())
+        print(f"{label:<13}{kibibytes(converted):5.0f} KiB   relative error {error:.4f}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,202 @@
+"""FastDeploy's and DeepGEMM's names, argument order and quirks, over our ops."""
+
+import importlib
+import logging
+import sys
+from collections.abc import Callable, Iterable
+from types import ModuleType
+from typing import Any
+
+from paddle_tune import _core, ops, runtime
+from paddle_tune.ops import _arguments as checked
+from paddle_tune.ops._fp8_block import Scaled
+from paddle_tune.ops._paddle import Tensor, paddle, traced_whole
+
+_GEMM_NAMES = (
+    "scaled_gemm_f8_i4_f16",
+    "scaled_gemm_f8_i4_f16_weight_quantize",
+    "tune_scaled_gemm_f8_i4_f16",
+)
+_DEEP_GEMM_NAMES = (
+    "fp8_gemm_nt",
+    "gemm_fp8_fp8_bf16_nt",
+    "m_grouped_fp8_gemm_nt_contiguous",
+    "m_grouped_fp8_gemm_nt_masked",
+    "m_grouped_gemm_fp8_fp8_bf16_nt_contiguous",
+    "m_grouped_gemm_fp8_fp8_bf16_nt_masked",
+)
+__all__ = ["install"]
+__all__ += [*_GEMM_NAMES, *_DEEP_GEMM_NAMES]
+
+_OPS_MODULE = "fastdeploy.model_executor.ops.gpu"
+_HALF_DTYPES = ("float16", "bfloat16")
+
+
+@traced_whole
+def scaled_gemm_f8_i4_f16(
+    x: Tensor,
+    y: Tensor,
+    scale: Tensor,
+    zero_points: Tensor | None = None,
+    bias: Tensor | None = None,
+    groupsize: int = -1,
+    out_scale: float | Tensor = 1.0,
+    out_dtype: Any = "bfloat16",
+) -> Tensor:
+    """out_scale * (x @ (q * scale + zero_points)) + bias, with y from the quantiser below.
+
+    scale and zero_points hold float16 bits even when tagged bfloat16, and may be flat. Per
+    channel (groupsize 0 or -1), zero_points is ignored.
+    """
+    checked.tensor("y", y)
+    grouped = checked.integer("groupsize", groupsize) > 0
+    n = 2 * y.shape[0] if grouped and y.ndim == 2 else 0
+    if zero_points is not None:
+        zero_points = _as_meant("zero_points", zero_points, n) if grouped else None
+    return ops.fp8int4_gemm(
+        x,
+        y,
+        _as_meant("scale", scale, n),
+        zero_points=zero_points,
+        bias=bias,
+        groupsize=groupsize,
+        out_scale=out_scale,
+        out_dtype=out_dtype,
+    )
+
+
+def _as_meant(name: str, values: Tensor, row_length: int) -> Tensor:
+    """Scales or zero points under their real dtype and, if they are flat groups, in rows."""
+    if checked.tensor(name, values).dtype == paddle.bfloat16:
+        values = _retagged(values, paddle.float16)
+    if row_length > 0 and values.ndim == 1 and values.shape[0] % row_length == 0:
+        values = values.reshape([values.shape[0] // row_length, row_length])
+    return values
+
+
+def _retagged(values: Tensor, dtype: Any) -> Tensor:
+    return paddle._C_ops.view_dtype(values, dtype)  # paddle.view refuses to be traced.
+
+
+@traced_whole
+def scaled_gemm_f8_i4_f16_weight_quantize(
+    input: Tensor, groupsize: int = -1, scale_dtype: Any = "float16"
+) -> list[Tensor]:
+    """Weights [K,N] to [y, scale]. The scale is flat, and its bits are always float16's."""
+    tag = checked.dtype_name("scale_dtype", scale_dtype, _HALF_DTYPES)
+    weight, scale = ops.quantize_int4(checked.tensor("input", input), groupsize, "float16")
+    scale = scale.flatten()
+    return [weight, _retagged(scale, paddle.bfloat16) if tag == "bfloat16" else scale]
+
+
+def tune_scaled_gemm_f8_i4_f16(
+    ns: Iterable[int],
+    ks: Iterable[int],
+    dtype: Any = "int8",
+    is_test: bool = True,
+    is_read_from_file: bool = False,
+) -> None:
+    """Tunes each pair (N, K) per channel into ./fastdeploy_op_configs.json, and loads that file.
+
+    As in FastDeploy, the last two arguments do nothing. Its default dtype stands for bfloat16.
+    """
+    from paddle_tune.cli.tuning import tune_shapes  # Serving does not pay for this import.
+
+    ns, ks = checked.integers("ns", ns), checked.integers("ks", ks)
+    if len(ns) != len(ks) or not ns:
+        raise ValueError(f"ns and ks must pair up, but they hold {len(ns)} and {len(ks)} sizes")
+    dtype = "bfloat16" if dtype == "int8" else checked.dtype_name("dtype", dtype, _HALF_DTYPES)
+    op, shapes = _core.fp8int4_op(), list(zip(ns, ks, strict=True))
+    for n, k in shapes:
+        if reason := _core.why_unsupported(op, n, k):
+            raise ValueError(reason)
+    if tune_shapes(op, shapes, runtime.TUNE_FILE, dtype) != 0:
+        raise RuntimeError(f"some cells could not be tuned; the rest are in {runtime.TUNE_FILE}")
+    runtime.load(runtime.TUNE_FILE)
+
+
+# DeepGEMM rounds scales to powers of two only on Blackwell, so disable_ue8m0_cast changes nothing.
+
+
+def fp8_gemm_nt(lhs: Scaled, rhs: Scaled, out: Tensor, *, disable_ue8m0_cast: bool = False) -> None:
+    """See `paddle_tune.ops.fp8_gemm`."""
+    ops.fp8_gemm(lhs, rhs, out)
+
+
+def m_grouped_fp8_gemm_nt_contiguous(
+    lhs: Scaled, rhs: Scaled, out: Tensor, m_indices: Tensor, *, disable_ue8m0_cast: bool = False
+) -> None:
+    """See `paddle_tune.ops.fp8_grouped_gemm_contiguous`."""
+    ops.fp8_grouped_gemm_contiguous(lhs, rhs, out, m_indices)
+
+
+def m_grouped_fp8_gemm_nt_masked(
+    lhs: Scaled,
+    rhs: Scaled,
+    out: Tensor,
+    masked_m: Tensor,
+    expected_m: int,
+    *,
+    disable_ue8m0_cast: bool = False,
+) -> None:
+    """See `paddle_tune.ops.fp8_grouped_gemm_masked`."""
+    ops.fp8_grouped_gemm_masked(lhs, rhs, out, masked_m, expected_m)
+
+
+gemm_fp8_fp8_bf16_nt = fp8_gemm_nt
+m_grouped_gemm_fp8_fp8_bf16_nt_contiguous = m_grouped_fp8_gemm_nt_contiguous
+m_grouped_gemm_fp8_fp8_bf16_nt_masked = m_grouped_fp8_gemm_nt_masked
+
+
+def install() -> list[str]:
+    """Puts the functions above into FastDeploy, and returns the dotted names that it set.
+
+    Call it in every worker before weights are loaded: the GEMM reads only what our own quantiser
+    packed. Modules of FastDeploy that have already imported an original get ours too.
+    """
+    gpu_ops = _import_if_present(_OPS_MODULE)
+    if gpu_ops is None:
+        raise ModuleNotFoundError(f"install() needs FastDeploy, but {_OPS_MODULE} is not there")
+    deep_gemm = getattr(gpu_ops, "deep_gemm", None) or _import_if_present(
+        f"{_OPS_MODULE}.deep_gemm"
+    )
+    homes = [(_OPS_MODULE, gpu_ops, _GEMM_NAMES)]
+    if deep_gemm is not None:  # FastDeploy's builds for Ada have none.
+        homes.append((f"{_OPS_MODULE}.deep_gemm", deep_gemm, _DEEP_GEMM_NAMES))
+
+    changed = []
+    originals = []
+    for path, home, names in homes:
+        for name in names:
+            original, ours = getattr(home, name, None), globals()[name]
+            if original is not ours:
+                setattr(home, name, ours)
+                changed.append(f"{path}.{name}")
+                if callable(original):
+                    originals.append((original, ours))
+    changed += _rebind_copies(originals)
+    logging.getLogger("paddle_tune").info("installed into FastDeploy: %s", ", ".join(changed))
+    return changed
+
+
+def _import_if_present(name: str) -> ModuleType | None:
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise  # It is there, and one of its own imports failed.
+        return None
+
+
+def _rebind_copies(originals: list[tuple[object, Callable[..., Any]]]) -> list[str]:
+    """Follows `from ... import name as alias` in FastDeploy's modules, by the object's identity."""
+    replacements = {id(original): ours for original, ours in originals}
+    changed = []
+    for path, module in list(sys.modules.items()):
+        if path.partition(".")[0] != "fastdeploy":
+            continue
+        for name, value in list(getattr(module, "__dict__", {}).items()):
+            if id(value) in replacements:
+                setattr(module, name, replacements[id(value)])
+                changed.append(f"{path}.{name}")
+    return changed

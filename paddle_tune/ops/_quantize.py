@@ -1,0 +1,48 @@
+"""Quantising weights to int4 and activations to fp8."""
+
+from typing import Any
+
+from paddle_tune.ops import _arguments as checked
+from paddle_tune.ops._paddle import Tensor, call, traced_whole
+
+
+@traced_whole
+def quantize_int4(
+    w: Tensor, groupsize: int = -1, scale_dtype: Any = "float16"
+) -> tuple[Tensor, Tensor]:
+    """Float weights [K,N] to packed weights (int8 [N/2,K]) and their scale.
+
+    The scale is absmax / 7: [N] per channel, or [ceil(K/groupsize),N] for a groupsize of 32, 64
+    or 128. The work is done on the host, and the results are on the device of `w`.
+    """
+    weight, scale = call(
+        "paddle_tune_quantize_int4",
+        checked.tensor("w", w),
+        checked.dtype_name("scale_dtype", scale_dtype, ("float16", "bfloat16", "float32")),
+        checked.integer("groupsize", groupsize),
+    )
+    return weight, scale
+
+
+@traced_whole
+def pack_int4(q: Tensor) -> Tensor:
+    """Weights that are already quantised (int8 [K,N], -8 to 7) to packed ones (int8 [N/2,K])."""
+    return call("paddle_tune_pack_int4", checked.tensor("q", q))[0]
+
+
+@traced_whole
+def unpack_int4(weight: Tensor) -> Tensor:
+    """The inverse of `pack_int4`."""
+    return call("paddle_tune_unpack_int4", checked.tensor("weight", weight))[0]
+
+
+@traced_whole
+def quantize_fp8(x: Tensor, groupsize: int = -1) -> tuple[Tensor, Tensor]:
+    """Activations [...,K] to float8_e4m3fn and float32 scales of absmax / 448.
+
+    The scales are [...] per token, or [...,ceil(K/128)] for a groupsize of 128.
+    """
+    out, scales = call(
+        "paddle_tune_quantize_fp8", checked.tensor("x", x), checked.integer("groupsize", groupsize)
+    )
+    return out, scales
