@@ -7,7 +7,7 @@ from paddle_tune.report.figures import Figures, figures_of
 from paddle_tune.store.results import Results
 
 _COLUMNS = ("device", "op", "m", "n", "k", "status", "config", *Figures._fields, "message")
-_FORMULA_STARTS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")
+_FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")  # And their full-width forms.
 
 
 def render_csv(file: Results) -> str:

@@ -15,7 +15,7 @@ LADDER = (
 LARGEST_SIZE = 2**31 - 1
 SIZE_MULTIPLE = 16  # Of N and K.
 
-_KEY = re.compile(r"([\w.]+)-([1-9]\d{0,9})x([1-9]\d{0,9})x([1-9]\d{0,9})", re.ASCII)
+KEY_PATTERN = re.compile(r"([\w.]+)-([1-9]\d{0,9})x([1-9]\d{0,9})x([1-9]\d{0,9})", re.ASCII)
 
 
 def bucket(m: int) -> int:
@@ -41,7 +41,7 @@ class Cell(NamedTuple):
 
 def parse_key(key: str) -> Cell | None:
     """The cell that a key names, or None for a key of another form."""
-    match = _KEY.fullmatch(key)
+    match = KEY_PATTERN.fullmatch(key)
     if match is None:
         return None
     op, m, n, k = match.groups()

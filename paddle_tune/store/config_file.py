@@ -4,12 +4,15 @@ import json
 import os
 import re
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cache, cached_property
 from typing import NamedTuple
 
 from paddle_tune.errors import InputError, excerpt
 from paddle_tune.store import files
-from paddle_tune.store.cell import Cell, parse_key
+from paddle_tune.store.cell import KEY_PATTERN, Cell, parse_key
 from paddle_tune.store.files import StrPath
 
 DEFAULT_PATH = "fastdeploy_op_configs.json"
@@ -28,12 +31,22 @@ class Entry(NamedTuple):
     config: str
 
 
-class Contents(NamedTuple):
+@dataclass(frozen=True)
+class Contents:
     """A parsed file. The other fields are views of `values`."""
 
     values: Values
-    configs: dict[str, dict[Cell, str]]  # By device, then by cell.
+    rows: list[tuple[str, str, str]]  # Key, device and config: what the core's table takes.
     unreadable: list[str]  # A message for each line that bears our name but cannot be used.
+
+    @cached_property
+    def configs(self) -> dict[str, dict[Cell, str]]:
+        """By device, then by cell. Built on demand, since a server's start-up does not need it."""
+        configs: dict[str, dict[Cell, str]] = defaultdict(dict)
+        for key, device, config in self.rows:
+            if cell := parse_key(key):
+                configs[device][cell] = config
+        return dict(configs)
 
     def entries(self) -> list[Entry]:
         return [
@@ -49,21 +62,31 @@ def read(path: StrPath, *, missing_ok: bool = False) -> Contents:
 
 
 def index(values: Values) -> Contents:
-    configs: dict[str, dict[Cell, str]] = {}
-    unreadable = []
+    rows, unreadable = [], []
+    scan = cache(_scan)  # Many cells share a winner.
     for key, value in values.items():
         if not value or _OUR_NAME not in value:
             continue
-        cell = parse_key(key)
-        for line in value.split("\n"):
-            if not line:
-                continue
-            match = _OUR_LINE.match(line)
-            if match and cell:
-                configs.setdefault(match[1], {})[cell] = match[2].rstrip()
-            elif is_ours(line):
-                unreadable.append(f"{excerpt(key, 100)}: {_why_unreadable(cell, line.strip())}")
-    return Contents(values, configs, unreadable)
+        configs, problems = scan(value)
+        if KEY_PATTERN.fullmatch(key):
+            for device, config in configs:
+                rows.append((key, device, config))
+        elif configs:
+            problems = ["the key is not of the form OP-MxNxK"]
+        for problem in problems:
+            unreadable.append(f"{excerpt(key, 100)}: {problem}")
+    return Contents(values, rows, unreadable)
+
+
+def _scan(value: str) -> tuple[list[tuple[str, str]], list[str]]:
+    """Each device with its config, and why each other line of ours cannot be read."""
+    configs, problems = {}, []
+    for line in value.removesuffix("\n").split("\n"):
+        if match := _OUR_LINE.match(line):
+            configs[match[1]] = match[2].rstrip()
+        elif is_ours(line):
+            problems.append(_why_unreadable(line.strip()))
+    return list(configs.items()), problems
 
 
 def is_ours(line: str) -> bool:
@@ -91,8 +114,7 @@ def compose(others: list[str], configs: Mapping[str, str]) -> str:
 
 def configs_in(value: str | None) -> dict[str, str]:
     """The config for each device in one value."""
-    matches = map(_OUR_LINE.match, _lines(value))
-    return {match[1]: match[2].rstrip() for match in matches if match}
+    return dict(_scan(value or "")[0])
 
 
 def check_output(path: StrPath) -> None:
@@ -159,9 +181,7 @@ def _lines(value: str | None) -> list[str]:
     return re.findall(r"[^\n]*\n|[^\n]+", value or "")
 
 
-def _why_unreadable(cell: Cell | None, line: str) -> str:
-    if cell is None:
-        return "the key is not of the form OP-MxNxK"
+def _why_unreadable(line: str) -> str:
     version = line.split()[0]
     if version != _OUR_FORMAT:
         return f"this release reads {_OUR_FORMAT}, not {excerpt(version)}; upgrade paddle_tune"

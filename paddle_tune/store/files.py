@@ -82,9 +82,9 @@ def _nests_deeper(value: Any, levels: int) -> bool:
     if not isinstance(value, (dict, list)):
         return False
     children = value.values() if isinstance(value, dict) else value
-    return levels == 0 or any(
-        _nests_deeper(child, levels - 1) for child in children if isinstance(child, (dict, list))
-    )
+    if levels and {dict, list}.isdisjoint(map(type, children)):  # The quick way for a flat file.
+        return False
+    return levels == 0 or any(_nests_deeper(child, levels - 1) for child in children)
 
 
 def check_writable(path: StrPath, inputs: Iterable[StrPath] = ()) -> None:

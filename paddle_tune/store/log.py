@@ -37,6 +37,7 @@ class Timing(Record):
     us: float
     runs: int = 1
     stage: str = "screen"  # Or "final": timed again, interleaved with the other finalists.
+    predicted_us: float = 0.0  # By the heuristic, so that a replay ranks as the run did.
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

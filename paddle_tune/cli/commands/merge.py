@@ -33,7 +33,7 @@ def run(args: argparse.Namespace) -> int:
         notice(f"{args.output} was not written; choose --on-conflict last or first")
         return 1
     notice_some([f"kept, though unreadable: {problem}" for problem in merged.unreadable])
-    entries = counted(len(merged.entries()), "entry", "entries")
+    entries = counted(len(merged.rows), "entry", "entries")
     settled = f"; the {args.on_conflict} file won {counted(len(conflicts), 'conflict')}"
     devices = counted(len(merged.configs), "device")
     print(f"{args.output}: {entries} for {devices}{settled if conflicts else ''}")

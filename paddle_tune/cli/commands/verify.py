@@ -1,0 +1,80 @@
+"""Check that a server will use an op-config file, and get right answers with it.
+
+The file must parse, have entries for the device, and name only configs that this build has.
+With --model it must cover the model. On a device that is here, each entry's output is checked.
+Exits with 0 if all is well, 1 if a check fails, and 2 if the file is damaged.
+"""
+
+import argparse
+import json
+from dataclasses import asdict
+
+from paddle_tune.cli.arguments import add_list, add_model_arguments, add_rung_arguments, rungs_of
+from paddle_tune.cli.output import counted, first_few, printable
+from paddle_tune.errors import InputError
+from paddle_tune.models import load_model
+from paddle_tune.release.coverage import Requirement
+from paddle_tune.release.verify import Verdict, verify_file
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE", help="an op-config file")
+    add_model_arguments(parser)
+    add_list(
+        parser,
+        "--op",
+        item=str,
+        metavar="OP",
+        help="the ops to cover the model with, as keys spell them (default: those in the file)",
+    )
+    add_rung_arguments(parser)
+    parser.add_argument(
+        "--device",
+        default="auto",
+        help="auto, gpu, cpu, or the name of a device that need not be here (default: auto)",
+    )
+    parser.add_argument("--no-run", action="store_true", help="do not check outputs")
+    parser.add_argument("--strict", action="store_true", help="fail on a warning too")
+    parser.add_argument("--json", action="store_true", help="print a JSON object")
+
+
+def run(args: argparse.Namespace) -> int:
+    rungs, model = rungs_of(args), None
+    if args.model is not None:
+        layers = load_model(args.model).layers(args.tp or 1, args.ep or 1)
+        model = Requirement(layers, args.op, rungs)
+    elif args.tp or args.ep or args.op or rungs:
+        raise InputError("--tp, --ep, --op and --m say how to cover a model; give --model")
+    verdict = verify_file(args.file, args.device, model, run=not args.no_run)
+    passed = not verdict.problems and not (args.strict and verdict.warnings)
+    if args.json:
+        document = {
+            "ok": passed,
+            "file": args.file,
+            "devices": [asdict(summary) for summary in verdict.devices],
+            "problems": [remark._asdict() for remark in verdict.problems],
+            "warnings": [remark._asdict() for remark in verdict.warnings],
+        }
+        print(json.dumps(document, indent=2))
+    else:
+        for line in _lines(verdict, args.file, passed):
+            print(printable(line))
+    return 0 if passed else 1
+
+
+def _lines(verdict: Verdict, path: str, passed: bool) -> list[str]:
+    lines = []
+    for it in verdict.devices:
+        entries = counted(it.entries, "entry", "entries")
+        lines.append(f"{it.device}: {entries}, {it.usable} usable, {it.outputs_checked} run")
+        if it.required:
+            covered = it.required - len(it.missing)
+            lines.append(
+                f"  has {covered} of the model's {it.required} cells ({', '.join(it.ops)})"
+            )
+    lines += first_few([f"warning: {remark.message}" for remark in verdict.warnings])
+    lines += first_few([f"problem: {remark.message}" for remark in verdict.problems])
+    if any(it.missing for it in verdict.devices):
+        lines.append("Tune the missing cells, or say what you serve with --op and --m-max.")
+    counts = counted(len(verdict.problems), "problem"), counted(len(verdict.warnings), "warning")
+    return [*lines, f"{path} {'passed' if passed else 'failed'}: {', '.join(counts)}"]

@@ -1,0 +1,86 @@
+"""Whether a device's entries cover the cells that a model's server will look up."""
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from paddle_tune.errors import InputError
+from paddle_tune.models import Layer
+from paddle_tune.store.cell import Cell
+from paddle_tune.tuning import plan
+from paddle_tune.tuning.plan import Shape
+
+_GROUPED_PREFIX = "fp8_grouped_"
+
+
+class Requirement(NamedTuple):
+    layers: Sequence[Layer]
+    ops: Sequence[str] | None  # Names from `op_shapes`; None for those that the file has.
+    rungs: Sequence[int] | None  # None for those that tuning walks by default.
+
+
+class Coverage(NamedTuple):
+    ops: list[str]
+    required: list[Cell]
+    missing: list[Cell]
+    left_out: list[Layer]  # Supported layers that none of `ops` runs.
+
+
+def op_shapes(layers: Sequence[Layer]) -> dict[str, list[Shape]]:
+    """The model's shapes under every op and variant that could serve it."""
+    variants = [(-1, False, False), (-1, False, True)]
+    variants += [
+        (size, zeros, False) for size in plan.GROUPSIZES if size > 0 for zeros in (False, True)
+    ]
+    shapes = [shape for it in variants for shape in plan.model_shapes(layers, "fp8int4", *it)]
+    by_op: dict[str, list[Shape]] = {}
+    for shape in shapes + plan.model_shapes(layers, "grouped"):
+        by_op.setdefault(_op_name(shape.op), []).append(shape)
+    return by_op
+
+
+def measure_coverage(held: Collection[Cell], wanted: Requirement, on_cpu: bool) -> Coverage:
+    by_op = op_shapes(wanted.layers)
+    for op in wanted.ops or ():
+        if _op_name(op) not in by_op:
+            raise InputError(f"--op {op} runs no layer of this model; use {', '.join(by_op)}")
+    cells = {op: _cells(shapes, held, wanted.rungs, on_cpu) for op, shapes in by_op.items()}
+    ops = list(dict.fromkeys(map(_op_name, wanted.ops))) if wanted.ops else _in_use(cells, held)
+    required = [cell for op in ops for cell in cells[op]]
+    kinds = {"expert" if op.startswith(_GROUPED_PREFIX) else "dense" for op in ops}
+    left_out = [
+        layer
+        for layer in plan.served_layers(wanted.layers, "grouped")
+        if layer.supported and layer.kind not in kinds
+    ]
+    return Coverage(ops, required, [cell for cell in required if cell not in held], left_out)
+
+
+def _op_name(op: str) -> str:
+    """A key's op part without its expert count, which follows from the model."""
+    return op.partition(".")[0] if op.startswith(_GROUPED_PREFIX) else op
+
+
+def _cells(
+    shapes: list[Shape], held: Collection[Cell], rungs: Sequence[int] | None, on_cpu: bool
+) -> list[Cell]:
+    if rungs is not None or not on_cpu:
+        return plan.cells_of(shapes, rungs)
+    # No CPU tune walks the whole ladder, so there the file says how far it was meant to go.
+    tuned = {cell.m for cell in held if Shape(cell.op, cell.n, cell.k) in shapes}
+    cells = []
+    for shape in shapes:
+        usual = plan.cells_of([shape], on_cpu=True)
+        common = [cell for cell in usual if cell.m in tuned]
+        cells += common or plan.cells_of([shape], sorted(tuned)) or usual
+    return cells
+
+
+def _in_use(cells: dict[str, list[Cell]], held: Collection[Cell]) -> list[str]:
+    """The ops that the file was tuned for. A server runs one int4 variant, so the fullest."""
+    present = {_op_name(cell.op) for cell in held}
+    ops = [op for op in cells if op in present]
+    variants = sorted(
+        filter(plan.is_fp8int4, ops),
+        key=lambda op: -sum(cell in held for cell in cells[op]) / len(cells[op]),
+    )
+    return [op for op in ops if op not in variants[1:]] or list(cells)[:1]

@@ -1,0 +1,149 @@
+"""Whether a server will really use an op-config file, and compute correctly with it."""
+
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import NamedTuple
+
+from paddle_tune import _core
+from paddle_tune.errors import excerpt
+from paddle_tune.release import devices
+from paddle_tune.release.coverage import Coverage, Requirement, measure_coverage
+from paddle_tune.release.devices import Target
+from paddle_tune.store.cell import LADDER, Cell
+from paddle_tune.store.files import StrPath
+from paddle_tune.store.results import Results, read_results
+from paddle_tune.tuning import check_entries, plan
+
+_MOST_LISTED_RUNGS = 6
+
+
+class Remark(NamedTuple):
+    check: str  # "format", "device", "config", "coverage", "layer", "output" or "build".
+    message: str
+    key: str | None = None
+    device: str | None = None
+
+
+@dataclass
+class DeviceSummary:
+    device: str
+    entries: int
+    usable: int = 0
+    outputs_checked: int = 0
+    ops: list[str] = field(default_factory=list)
+    required: int = 0
+    missing: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Verdict:
+    devices: list[DeviceSummary] = field(default_factory=list)
+    problems: list[Remark] = field(default_factory=list)
+    warnings: list[Remark] = field(default_factory=list)
+
+
+def verify_file(
+    path: StrPath, device: str = "auto", model: Requirement | None = None, run: bool = True
+) -> Verdict:
+    file, verdict = read_results(path), Verdict()
+    targets = devices.choose_targets(device)
+    verdict.problems += [Remark("format", message) for message in file.contents.unreadable]
+    names = [target.name for target in targets]
+    usable = {
+        name: _usable_configs(file, name, name in names, verdict) for name in file.contents.configs
+    }
+    if model:
+        layers = plan.served_layers(model.layers, "grouped")
+        verdict.warnings += [Remark("layer", it.problem) for it in layers if not it.supported]
+    for target in targets:
+        held, configs = file.contents.configs.get(target.name, {}), usable.get(target.name, {})
+        summary = DeviceSummary(target.name, len(held), len(configs))
+        verdict.devices.append(summary)
+        if not held:
+            verdict.problems.append(_no_entries(file, target.name))
+        if model:
+            coverage = measure_coverage(held, model, devices.is_cpu(target.name))
+            _note_coverage(coverage, model, summary, verdict)
+        if run and configs:
+            _check_outputs(configs, target, summary, verdict)
+        _note_other_builds(file, target.name, verdict)
+    return verdict
+
+
+def _no_entries(file: Results, name: str) -> Remark:
+    message = f"the file has no entry for {name}"
+    if others := ", ".join(file.contents.configs):
+        message += f", only for {others}; tune on this device, or give one of those as --device"
+    return Remark("device", message, device=name)
+
+
+def _usable_configs(file: Results, name: str, is_target: bool, verdict: Verdict) -> dict[Cell, str]:
+    if not devices.is_cpu(name) and not _core.build_info()["cuda"]:
+        message = f"entries for {name} cannot be used or checked: this build has no CUDA kernels"
+        remarks = verdict.problems if is_target else verdict.warnings
+        remarks.append(Remark("build", message, device=name))
+        return {}
+    possible = devices.descriptions(name, file.log.devices.get(name, {}))
+    usable = {}
+    for cell, config in file.contents.configs[name].items():
+        if cell.m not in LADDER:
+            reason: str | None = f"M={cell.m} is not a rung, so no call looks it up"
+        else:
+            reason = devices.why_unusable(cell, config, possible)
+        if reason:
+            message = f"{cell.key} for {name}: {excerpt(config, 120)} is unusable: {reason}"
+            verdict.problems.append(Remark("config", message, cell.key, name))
+        else:
+            usable[cell] = config
+    return usable
+
+
+def _note_coverage(
+    coverage: Coverage, model: Requirement, summary: DeviceSummary, verdict: Verdict
+) -> None:
+    name = summary.device
+    summary.ops, summary.required = coverage.ops, len(coverage.required)
+    summary.missing = [cell.key for cell in coverage.missing]
+    if not coverage.required:
+        verdict.problems.append(Remark("coverage", "the ops can take no layer of this model"))
+    for (op, n, k), cells in groupby(coverage.missing, lambda cell: (cell.op, cell.n, cell.k)):
+        rungs = [str(cell.m) for cell in cells]
+        if len(rungs) > _MOST_LISTED_RUNGS:
+            rungs = [*rungs[:3], "...", f"{rungs[-1]} ({len(rungs)} rungs)"]
+        layer = next(layer for layer in model.layers if (layer.n, layer.k) == (n, k))
+        message = f"{layer.name} ({op}, {n}x{k}) is not tuned for {name} at M={', '.join(rungs)}"
+        verdict.problems.append(Remark("coverage", message, device=name))
+    if coverage.left_out:
+        layers = ", ".join(layer.name for layer in coverage.left_out)
+        message = f"not checked, as none of {', '.join(coverage.ops)} runs them: {layers}"
+        verdict.warnings.append(Remark("coverage", message, device=name))
+    if coverage.required and model.rungs is None and devices.is_cpu(name):
+        largest = max(cell.m for cell in coverage.required)
+        message = f"on the CPU, coverage is checked only up to M={largest}; --m-max sets the end"
+        verdict.warnings.append(Remark("coverage", message, device=name))
+
+
+def _check_outputs(
+    configs: dict[Cell, str], target: Target, summary: DeviceSummary, verdict: Verdict
+) -> None:
+    if target.index is None:
+        message = f"{target.name} is not in this machine, so no entry's output was checked"
+        verdict.warnings.append(Remark("output", message, device=target.name))
+        return
+    entries = sorted(configs.items(), key=lambda entry: entry[0].by_shape)
+    summary.outputs_checked = len(entries)
+    for (cell, config), reason in zip(entries, check_entries(entries, target.index), strict=True):
+        if reason:
+            message = f"{cell.key} for {target.name}: {excerpt(config, 120)} failed: {reason}"
+            verdict.problems.append(Remark("output", message, cell.key, target.name))
+
+
+def _note_other_builds(file: Results, name: str, verdict: Verdict) -> None:
+    ours = _core.build_info()["kernel_version"]
+    measured = (it.measured for it in file.results if it.device == name and it.measured)
+    if versions := sorted({winner.kernel_version for winner in measured} - {ours}):
+        message = (
+            f"entries for {name} were timed with kernel version {', '.join(versions)}, and this "
+            f"build has {ours}; tune again with --force for the best speed"
+        )
+        verdict.warnings.append(Remark("build", message, device=name))

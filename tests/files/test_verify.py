@@ -1,0 +1,177 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+from command_line import ROOT, TINY_MODEL, refusal, run, write_json
+
+from paddle_tune import _core
+from paddle_tune.release import verify as verify_module
+from paddle_tune.store import config_file, log
+from paddle_tune.store.cell import LADDER, Cell
+from paddle_tune.store.config_file import Entry
+
+OP = "scaled_gemm_f8_i4_f16"
+CPU = _core.device_info(_core.CPU)["name"]
+DENSE = [(128, 64), (64, 64), (192, 64), (64, 96)]  # TINY_MODEL's layers at tp=1.
+MOE = TINY_MODEL | {"num_local_experts": 4}
+HAS_CUDA = bool(_core.build_info()["cuda"])
+
+
+def cells(op=OP, shapes=DENSE, rungs=(1, 2)):
+    return [Cell(op, m, n, k) for n, k in shapes for m in rungs]
+
+
+def entries(some_cells):
+    return [Entry(cell, CPU, _core.heuristic(*cell, _core.CPU)) for cell in some_cells]
+
+
+@pytest.fixture
+def verify(tmp_path):
+    def verify(some_entries, *flags, model=None, device="cpu", outputs=False):
+        path = tmp_path / "configs.json"
+        path.unlink(missing_ok=True)
+        config_file.Writer(path).save(some_entries)
+        flags += ("--model", write_json(tmp_path / "config.json", model)) if model else ()
+        flags += () if outputs else ("--no-run",)
+        status, out, _ = run("verify", path, "--json", "--device", device, *flags)
+        verdict = json.loads(out)
+        assert status == (0 if verdict["ok"] else 1)
+        return verdict
+
+    return verify
+
+
+def checks(remarks):
+    return [remark["check"] for remark in remarks]
+
+
+def missing(verdict):
+    return verdict["devices"][0]["missing"]
+
+
+def test_a_good_file_passes_with_its_outputs_checked(verify):
+    verdict = verify(entries(cells()), model=TINY_MODEL, outputs=True)
+    (summary,) = verdict["devices"]
+    assert (verdict["ok"], summary["required"], summary["outputs_checked"]) == (True, 8, 8)
+
+
+def test_a_wrong_output_fails(verify, monkeypatch):
+    monkeypatch.setattr(verify_module, "check_entries", lambda *_: [None, "off by a mile"])
+    (problem,) = verify(entries(cells()[:2]), outputs=True)["problems"]
+    assert (problem["check"], problem["key"]) == ("output", cells()[1].key)
+
+
+def test_a_missing_cell_another_tp_and_further_rungs_fail(verify):
+    assert missing(verify(entries(cells()[1:]), model=TINY_MODEL)) == [cells()[0].key]
+    assert len(missing(verify(entries(cells()), "--tp", 2, model=TINY_MODEL))) == 6
+    verdict = verify(entries(cells()), "--m-max", 3, model=TINY_MODEL)
+    assert (verdict["ok"], missing(verdict)) == (False, [cell.key for cell in cells(rungs=[3])])
+
+
+def test_a_gpu_needs_the_whole_ladder(verify):
+    on_gpu = [entry._replace(device="CARD") for entry in entries(cells())]
+    assert len(missing(verify(on_gpu, model=TINY_MODEL, device="CARD"))) == 4 * (len(LADDER) - 2)
+
+
+def test_the_variant_is_the_files_unless_it_is_named(verify):
+    held = entries(cells(OP + ".g32") + cells()[:1])
+    assert verify(held, model=TINY_MODEL)["devices"][0]["ops"] == [OP + ".g32"]
+    assert not verify(held, "--op", OP, model=TINY_MODEL)["ok"]
+
+
+def test_experts(verify):
+    attention, experts = entries(cells(shapes=DENSE[:2])), DENSE[2:]
+    verdict = verify(attention, model=MOE)
+    assert verdict["ok"]
+    assert "experts.down_proj" in verdict["warnings"][0]["message"]
+    assert not verify(attention, "--strict", "--m", 1, model=MOE)["ok"]
+    both = attention + entries(cells("fp8_grouped_masked.e4", experts))
+    assert verify(both, "--strict", "--m", 1, model=MOE)["ok"]
+    assert not verify(both, "--ep", 2, model=MOE)["ok"]
+
+
+def test_an_unsupported_layer_is_reported(verify):
+    held = entries(cells(shapes=[*DENSE[:2], (80, 64)]))
+    verdict = verify(held, "--m", 1, model=TINY_MODEL | {"intermediate_size": 40})
+    assert (verdict["ok"], checks(verdict["warnings"])) == (True, ["layer"])
+    assert "K=40 (layer down_proj" in verdict["warnings"][0]["message"]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        *({"config": text} for text in ("kernel=nonesuch", "nonsense", "kernel=\ud800")),
+        *({"cell": Cell(OP, m, n, 64)} for m, n in ((5, 64), (1, 24), (1, 2**33))),
+        {"cell": Cell("later_op", 1, 64, 64)},
+    ],
+    ids=range(7),
+)
+def test_an_entry_that_no_call_would_use_fails(verify, change):
+    (entry,) = entries(cells()[:1])
+    assert checks(verify([entry._replace(**change)])["problems"]) == ["config"]
+
+
+def test_a_file_for_another_device(verify):
+    foreign = [entry._replace(device="CPU_other") for entry in entries(cells())]
+    (problem,) = verify(foreign)["problems"]
+    assert "only for CPU_other" in problem["message"]
+    verdict = verify(foreign, device="CPU_other", outputs=True)
+    assert (verdict["ok"], checks(verdict["warnings"])) == (True, ["output"])
+    assert not verify([])["ok"]
+
+
+@pytest.mark.skipif(HAS_CUDA, reason="needs a build without CUDA")
+def test_a_build_without_cuda_cannot_vouch_for_a_gpu(verify):
+    held = [*entries(cells()), Entry(cells()[0], "CARD", "kernel=wgmma")]
+    assert checks(verify(held)["warnings"]) == ["build"]
+    assert checks(verify(held, device="CARD")["problems"]) == ["build"]
+
+
+@pytest.mark.skipif(not HAS_CUDA, reason="needs a CUDA build, though no GPU")
+def test_a_gpus_configs_are_checked_without_the_gpu(verify, tmp_path):
+    hopper = _core.device_info(_core.CPU) | {"name": "CARD", "compute_capability": 90}
+    hopper |= {"shared_bytes_per_block": 232448, "shared_bytes_per_processor": 233472}
+    cell = Cell(OP, 16, 4096, 4096)
+    config = next(text for text, _ in _core.candidates(*cell, hopper) if "wgmma" in text)
+    assert verify([Entry(cell, "CARD", config)], device="CARD")["ok"]
+    log.append(log.path_for(tmp_path / "configs.json"), [], hopper | {"compute_capability": 89})
+    assert checks(verify([Entry(cell, "CARD", config)], device="CARD")["problems"]) == ["config"]
+
+
+def test_timings_of_another_kernel_version_are_a_warning(verify, tmp_path):
+    (entry,) = entries(cells()[:1])
+    winner = log.Winner(**entry._asdict(), driver="", kernel_version="older", us=1)
+    log.append(log.path_for(tmp_path / "configs.json"), [winner])
+    assert checks(verify([entry])["warnings"]) == ["build"]
+
+
+def test_text_output_and_bad_usage(tmp_path):
+    path = write_json(tmp_path / "a.json", {f"{OP}-1x16x16": "paddle_tune/2 later"})
+    status, out, _ = run("verify", path)
+    assert (status, "upgrade" in out) == (1, True)
+    assert out.endswith("failed: 2 problems, 0 warnings\n")
+    assert "--model" in refusal("verify", path, "--tp", 2)
+    model = write_json(tmp_path / "config.json", TINY_MODEL)
+    assert "fp8_gemm" in refusal("verify", path, "--model", model, "--op", "nonesuch")
+    assert "absent" in refusal("verify", tmp_path / "absent")
+
+
+def test_the_release_script_leaves_a_verified_artefact_and_withdraws_it(tmp_path):
+    model = write_json(tmp_path / "config.json", MOE)
+    command = [sys.executable, ROOT / "tools/tune_release.py", "--model", model, "--tp", "2"]
+    command += ["--m", "2", "--device", "cpu"]
+    options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(ROOT)}, "text": True}
+    finished = subprocess.run(command, capture_output=True, **options)
+    assert finished.returncode == 0, finished.stderr
+    folder = tmp_path / "release"
+    (summary,) = json.loads((folder / "verify.json").read_text())["devices"]
+    assert summary["entries"] == summary["required"] == summary["outputs_checked"] == 8
+    assert "<svg" in (folder / "report.html").read_text()
+
+    bad = Entry(Cell(OP, 1, 16, 16), CPU, "kernel=nonesuch")
+    config_file.Writer(folder / config_file.DEFAULT_PATH).save([bad])
+    finished = subprocess.run(command, capture_output=True, **options)
+    assert (finished.returncode, (folder / "verify.json").exists()) == (1, False)
+    assert "nonesuch" in finished.stderr
