@@ -15,8 +15,7 @@ struct Problem {
   bool fast_accum = false;      // Only per channel: groups promote at every scale anyway.
 };
 
-// Everything is dense and row-major. On a GPU, x, weight, scale, zero_points, out and workspace
-// are 16-byte aligned.
+// Everything is dense and row-major. On a GPU, every pointer but x_scale is 16-byte aligned.
 struct Args {
   Problem problem;
   const void* x = nullptr;            // [M,K] e4m3

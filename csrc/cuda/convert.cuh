@@ -1,0 +1,45 @@
+// Pairs of floats to and from an element type that is known only at run time.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include "core/dtype.h"
+#include "cuda/ptx.cuh"
+
+namespace paddle_tune::cuda {
+
+// The dtype is float16 or bfloat16; `first` takes the low half.
+__device__ __forceinline__ uint32_t pack_pair(float first, float second, DType dtype) {
+  uint32_t bits;
+  if (dtype == DType::kFloat16) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(second), "f"(first));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(second), "f"(first));
+  }
+  return bits;
+}
+
+__device__ __forceinline__ float2 unpack_pair(uint32_t bits, DType dtype) {
+  if (dtype == DType::kFloat16) return __half22float2(reinterpret_cast<const __half2&>(bits));
+  return {__uint_as_float(bits << 16), __uint_as_float(bits & 0xffff0000u)};
+}
+
+// Two bfloat16 values whose sum is `value` to 16 bits; the larger takes the low half.
+__device__ __forceinline__ uint32_t split_in_bfloat16(float value) {
+  const float high = __bfloat162float(__float2bfloat16_rn(value));
+  return pack_pair(high, value - high, DType::kBFloat16);
+}
+
+// Elements `index` (even) and `index + 1` of a float16, bfloat16 or float32 array.
+__device__ __forceinline__ float2 load_shared_pair(uint32_t array, int index, DType dtype) {
+  if (dtype == DType::kFloat32) return load_shared_float2(array + index * 4);
+  return unpack_pair(load_shared(array + index * 2), dtype);
+}
+
+__device__ __forceinline__ float2 load_global_pair(const void* array, int64_t index, DType dtype) {
+  if (dtype == DType::kFloat32) return static_cast<const float2*>(array)[index / 2];
+  return unpack_pair(static_cast<const uint32_t*>(array)[index / 2], dtype);
+}
+
+}  // namespace paddle_tune::cuda

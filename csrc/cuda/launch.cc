@@ -1,0 +1,123 @@
+#include "cuda/launch.h"
+
+#include <cudaTypedefs.h>
+#include <cuda_runtime.h>
+
+#include <algorithm>
+#include <set>
+#include <utility>
+
+#include "core/cuda_error.h"
+#include "core/error.h"
+#include "core/integer.h"
+
+namespace paddle_tune::cuda {
+namespace {
+
+// Through the runtime, so that the library loads on a machine with no driver.
+PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
+  void* function = nullptr;
+  check_cuda(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
+                                              cudaEnableDefault, nullptr),
+             "looking up cuTensorMapEncodeTiled");
+  if (!function) fail<Error>("this driver lacks cuTensorMapEncodeTiled; install a newer one");
+  return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
+}
+
+CUtensorMapDataType type_of_size(int bytes) {
+  switch (bytes) {
+    case 1:
+      return CU_TENSOR_MAP_DATA_TYPE_UINT8;
+    case 2:
+      return CU_TENSOR_MAP_DATA_TYPE_UINT16;
+    case 4:
+      return CU_TENSOR_MAP_DATA_TYPE_UINT32;
+    default:
+      return CU_TENSOR_MAP_DATA_TYPE_UINT64;
+  }
+}
+
+void allow_all_shared_memory(const void* kernel, const DeviceInfo& device) {
+  thread_local std::set<std::pair<const void*, int>> allowed;
+  if (allowed.count({kernel, device.index})) return;
+  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                  device.shared_bytes_per_block),
+             "raising a kernel's shared memory limit");
+  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                                  cudaSharedmemCarveoutMaxShared),
+             "setting a kernel's shared memory carve-out");
+  allowed.insert({kernel, device.index});
+}
+
+}  // namespace
+
+CUtensorMap make_tensor_map(const Matrices& matrices, int box_columns, int box_rows, bool swizzle) {
+  static const auto encode = find_encoder();
+  const cuuint64_t row_bytes = matrices.columns * matrices.element_bytes;
+  const cuuint64_t sizes[] = {static_cast<cuuint64_t>(matrices.columns),
+                              static_cast<cuuint64_t>(matrices.rows),
+                              static_cast<cuuint64_t>(matrices.count)};
+  const cuuint64_t strides[] = {row_bytes, row_bytes * matrices.rows};
+  const cuuint32_t box[] = {static_cast<cuuint32_t>(box_columns), static_cast<cuuint32_t>(box_rows),
+                            1};
+  const cuuint32_t steps[] = {1, 1, 1};
+  CUtensorMap map;
+  const auto try_encode = [&] {
+    return encode(&map, type_of_size(matrices.element_bytes), 3, const_cast<void*>(matrices.data),
+                  sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+                  swizzle ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
+                  CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  };
+  CUresult status = try_encode();
+  if (status == CUDA_ERROR_INVALID_CONTEXT) {
+    // A thread that has not used the runtime yet has no context; cudaSetDevice binds it.
+    int device = 0;
+    check_cuda(cudaGetDevice(&device), "reading the current device");
+    check_cuda(cudaSetDevice(device), "binding the current device");
+    status = try_encode();
+  }
+  if (status != CUDA_SUCCESS) {
+    fail<Error>("the driver refused (error ", static_cast<int>(status), ") a tensor map of ",
+                matrices.count, " x ", matrices.rows, " x ", matrices.columns, " elements");
+  }
+  return map;
+}
+
+void launch_kernel(const void* kernel, const void* params, const Grid& grid,
+                   const DeviceInfo& device, Stream stream) {
+  if (grid.shared_bytes > 0) allow_all_shared_memory(kernel, device);
+  cudaLaunchAttribute attributes[2] = {};
+  cudaLaunchConfig_t config = {};
+  config.gridDim = dim3(static_cast<unsigned>(grid.blocks));
+  config.blockDim = dim3(grid.threads);
+  config.dynamicSmemBytes = grid.shared_bytes;
+  config.stream = static_cast<cudaStream_t>(stream);
+  config.attrs = attributes;
+  if (device.compute_capability >= 90) {
+    cudaLaunchAttribute& dependent = attributes[config.numAttrs++];
+    dependent.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    dependent.val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (grid.cluster_blocks > 1) {
+    cudaLaunchAttribute& cluster = attributes[config.numAttrs++];
+    cluster.id = cudaLaunchAttributeClusterDimension;
+    cluster.val.clusterDim = {static_cast<unsigned>(grid.cluster_blocks), 1, 1};
+  }
+  void* arguments[] = {const_cast<void*>(params)};
+  check_cuda(cudaLaunchKernelExC(&config, kernel, arguments), "launching a kernel");
+}
+
+int processors_for_clusters(const DeviceInfo& device, int cluster_blocks) {
+  // A 132-processor Hopper has groups of 16 or 18 and runs 30 clusters of 4, or 15 of 8.
+  const int usable = cluster_blocks <= 2 ? device.processors : device.processors * 10 / 11;
+  return std::max(usable / cluster_blocks, 1) * cluster_blocks;
+}
+
+int band_height(int tile_rows, int64_t row_bytes, const DeviceInfo& device) {
+  // A band stays in L2 while the weights stream past it. Where few rows would fit, a nearly square
+  // wave of tiles reads the least.
+  const int64_t rows = std::clamp<int64_t>(device.l2_bytes / 4 / row_bytes, 1536, 2048);
+  return static_cast<int>(ceil_div(rows, tile_rows));
+}
+
+}  // namespace paddle_tune::cuda

@@ -1,0 +1,98 @@
+// A ring of shared-memory stages between one producer warp and the consumer warps.
+//
+// Each stage has two mbarriers. `full` completes when its loads have landed. `empty` completes when
+// every consumer warp is done with it, in every block that shares multicast loads with this one.
+#pragma once
+
+#include "cuda/hopper.cuh"
+#include "cuda/tiling.h"
+
+namespace paddle_tune::cuda {
+
+// The blocks of a cluster that load for each other: consecutive ranks, this block among them.
+struct Sharers {
+  int first_rank = 0;
+  int count = 1;
+};
+
+class Pipeline {
+ public:
+  // `barriers` has kPipelineBarrierBytes of room.
+  __device__ Pipeline(uint32_t barriers, int stages, Sharers sharers)
+      : barriers_(barriers), stages_(stages), sharers_(sharers) {
+    const int lane = lane_index();
+    releases_ = lane < sharers.count;
+    sharer_empty_ = address_in_block(empty(0), sharers.first_rank + (releases_ ? lane : 0));
+  }
+
+  // By one whole warp, before the block or cluster synchronises.
+  __device__ void init(int producer_arrivals, int consumer_warps) const {
+    if (lane_index() < stages_) {
+      init_barrier(full(lane_index()), producer_arrivals);
+      init_barrier(empty(lane_index()), consumer_warps * sharers_.count);
+    }
+  }
+
+  __device__ int stage() const { return stage_; }
+  __device__ uint32_t full() const { return full(stage_); }
+
+  // `steps` divides the number of stages, so that a consumer which takes every nth stage sees each
+  // phase of its barriers.
+  __device__ void advance(int steps = 1) {
+    stage_ += steps;
+    if (stage_ >= stages_) {
+      stage_ -= stages_;
+      parity_ ^= 1;
+    }
+  }
+
+  __device__ void wait_until_empty() const { wait(empty(stage_), parity_ ^ 1); }
+  __device__ void wait_until_full() const { wait(full(stage_), parity_); }
+
+  // By every lane of a consumer warp.
+  __device__ void release(int stage, bool condition = true) const {
+    arrive_in_cluster_if(condition && releases_, sharer_empty_ + stage * 2 * kBarrierBytes);
+  }
+
+  // By the producer: a block must outlive the other blocks' arrivals on its barriers.
+  __device__ void drain() {
+    if (sharers_.count == 1) return;
+    for (int i = 0; i < stages_; ++i, advance()) wait_until_empty();
+  }
+
+ private:
+  __device__ uint32_t full(int stage) const { return barriers_ + stage * 2 * kBarrierBytes; }
+  __device__ uint32_t empty(int stage) const { return full(stage) + kBarrierBytes; }
+
+  uint32_t barriers_;
+  int stages_;
+  Sharers sharers_;
+  bool releases_;  // Lane i of a consumer warp tells sharer i.
+  uint32_t sharer_empty_;
+  int stage_ = 0;
+  uint32_t parity_ = 0;
+};
+
+// Makes freshly initialised barriers visible to all threads that will use them.
+__device__ __forceinline__ void synchronize_after_init(int cluster_blocks) {
+  publish_barriers();
+  __syncthreads();
+  if (cluster_blocks > 1) relaxed_cluster_barrier();
+}
+
+// Keeps device memory busy while the previous kernel finishes: calls prefetch(0), prefetch(1), ...
+// every `period` clocks, until `started` completes. Issued all at once, the prefetches would hold
+// up the real loads whenever there is no previous kernel to wait for.
+template <class Prefetch>
+__device__ __forceinline__ void prefetch_until(uint32_t started, int count, int period,
+                                               Prefetch prefetch) {
+  uint32_t due = static_cast<uint32_t>(clock());
+  for (int i = 0; i < count && !has_completed(started, 0);) {
+    if (static_cast<int>(static_cast<uint32_t>(clock()) - due) >= 0) {
+      prefetch(i++);
+      due += period;
+    }
+  }
+}
+
+}  // namespace paddle_tune::cuda

@@ -1,0 +1,128 @@
+// wgmma on e4m3 with float32 sums: D[64,N] += A[64,32] * B[N,32]^T, one warpgroup at a time.
+//
+// Lane 4*g + t of warp w holds, for each chunk c of 8 columns, four sums: d[4c] and d[4c+1] in row
+// 16w + g at columns 8c + 2t and 8c + 2t + 1, and d[4c+2] and d[4c+3] eight rows further down.
+#pragma once
+
+#include <cstdint>
+
+namespace paddle_tune::cuda {
+
+constexpr int kWgmmaRows = 64;
+constexpr int kWgmmaDepth = 32;
+constexpr int kSwizzleBytes = 128;  // The row of every operand tile that wgmma reads.
+
+// Describes a tile of 128-byte rows that TMA swizzled. The tile starts on a multiple of 1024 bytes;
+// `address` may be up to 96 bytes into its first row.
+__device__ __forceinline__ uint64_t describe_tile(uint32_t address) {
+  constexpr uint64_t kEightRowStride = uint64_t{8 * kSwizzleBytes / 16} << 32;
+  constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
+  return (address & 0x3ffff) >> 4 | kEightRowStride | kSwizzle128;
+}
+
+// Describes a tile of one repeated value: with no strides, all of it is the same 128 bytes.
+__device__ __forceinline__ uint64_t describe_constant_tile(uint32_t address) {
+  return (address & 0x3ffff) >> 4;
+}
+
+__device__ __forceinline__ uint64_t advance_tile(uint64_t descriptor, int bytes) {
+  // Only the low word changes; saying so saves the carry.
+  return (descriptor & 0xffffffff00000000) | (static_cast<uint32_t>(descriptor) + bytes / 16);
+}
+
+// Orders earlier register accesses before the wgmmas that follow.
+__device__ __forceinline__ void wgmma_fence() {
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+
+__device__ __forceinline__ void wgmma_commit() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+template <int kGroupsLeft>
+__device__ __forceinline__ void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kGroupsLeft) : "memory");
+}
+
+// Keeps the compiler from moving uses of the values across a fence or a wait.
+template <int kCount>
+__device__ __forceinline__ void pin(float (&values)[kCount]) {
+#pragma unroll
+  for (float& value : values) asm volatile("" : "+f"(value)::"memory");
+}
+
+template <int kCount>
+__device__ __forceinline__ void pin(uint32_t (&values)[kCount]) {
+#pragma unroll
+  for (uint32_t& value : values) asm volatile("" : "+r"(value)::"memory");
+}
+
+// Inline PTX has no operand arrays, so each N extends the operand lists of the one before.
+// clang-format off
+#define PT_D4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
+#define PT_D8(i) PT_D4(i), PT_D4(i + 4)
+#define PT_D16(i) PT_D8(i), PT_D8(i + 8)
+#define PT_D32(i) PT_D16(i), PT_D16(i + 16)
+#define PT_SUMS_8 PT_D4(0)
+#define PT_SUMS_16 PT_SUMS_8, PT_D4(4)
+#define PT_SUMS_32 PT_SUMS_16, PT_D8(8)
+#define PT_SUMS_48 PT_SUMS_32, PT_D8(16)
+#define PT_SUMS_64 PT_SUMS_48, PT_D8(24)
+#define PT_SUMS_96 PT_SUMS_64, PT_D16(32)
+#define PT_SUMS_128 PT_SUMS_96, PT_D16(48)
+#define PT_SUMS_160 PT_SUMS_128, PT_D16(64)
+#define PT_SUMS_192 PT_SUMS_160, PT_D16(80)
+#define PT_SUMS_256 PT_SUMS_192, PT_D32(96)
+#define PT_NAMES_8 "%0,%1,%2,%3"
+#define PT_NAMES_16 PT_NAMES_8 ",%4,%5,%6,%7"
+#define PT_NAMES_32 PT_NAMES_16 ",%8,%9,%10,%11,%12,%13,%14,%15"
+#define PT_NAMES_48 PT_NAMES_32 ",%16,%17,%18,%19,%20,%21,%22,%23"
+#define PT_NAMES_64 PT_NAMES_48 ",%24,%25,%26,%27,%28,%29,%30,%31"
+#define PT_NAMES_96 PT_NAMES_64 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
+#define PT_NAMES_128 PT_NAMES_96 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define PT_NAMES_160 PT_NAMES_128 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"
+#define PT_NAMES_192 PT_NAMES_160 ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
+#define PT_NAMES_256 PT_NAMES_192  \
+  ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111" \
+  ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
+
+// Defines wgmma(d, a, b, accumulate) with A in registers and with A in shared memory, and
+// wgmma_bfloat16(d, a, b), which adds a product of the same bytes read as 16 bfloat16 values.
+#define PT_WGMMA(N, i0, i1, i2, i3, i4, i5)                                                      \
+  __device__ __forceinline__ void wgmma(float (&d)[N / 2], const uint32_t (&a)[4], uint64_t b,   \
+                                        bool accumulate) {                                       \
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %" #i5 ", 0;"                                   \
+                 "wgmma.mma_async.sync.aligned.m64n" #N "k32.f32.e4m3.e4m3 {" PT_NAMES_##N "},"  \
+                 "{%" #i0 ", %" #i1 ", %" #i2 ", %" #i3 "}, %" #i4 ", p, 1, 1; }"                \
+                 : PT_SUMS_##N                                                                   \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{accumulate}));    \
+  }                                                                                              \
+  __device__ __forceinline__ void wgmma(float (&d)[N / 2], uint64_t a, uint64_t b,               \
+                                        bool accumulate) {                                       \
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %" #i2 ", 0;"                                   \
+                 "wgmma.mma_async.sync.aligned.m64n" #N "k32.f32.e4m3.e4m3 {" PT_NAMES_##N "},"  \
+                 "%" #i0 ", %" #i1 ", p, 1, 1; }"                                                \
+                 : PT_SUMS_##N                                                                   \
+                 : "l"(a), "l"(b), "r"(int{accumulate}));                                        \
+  }                                                                                              \
+  __device__ __forceinline__ void wgmma_bfloat16(float (&d)[N / 2], const uint32_t (&a)[4],      \
+                                                 uint64_t b) {                                   \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32.bf16.bf16 {" PT_NAMES_##N "},"  \
+                 "{%" #i0 ", %" #i1 ", %" #i2 ", %" #i3 "}, %" #i4 ", 1, 1, 1, 0;"               \
+                 : PT_SUMS_##N                                                                   \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));                          \
+  }
+
+PT_WGMMA(8, 4, 5, 6, 7, 8, 9)
+PT_WGMMA(16, 8, 9, 10, 11, 12, 13)
+PT_WGMMA(32, 16, 17, 18, 19, 20, 21)
+PT_WGMMA(48, 24, 25, 26, 27, 28, 29)
+PT_WGMMA(64, 32, 33, 34, 35, 36, 37)
+PT_WGMMA(96, 48, 49, 50, 51, 52, 53)
+PT_WGMMA(128, 64, 65, 66, 67, 68, 69)
+PT_WGMMA(160, 80, 81, 82, 83, 84, 85)
+PT_WGMMA(192, 96, 97, 98, 99, 100, 101)
+PT_WGMMA(256, 128, 129, 130, 131, 132, 133)
+// clang-format on
+
+}  // namespace paddle_tune::cuda

@@ -1,0 +1,96 @@
+// What every warp of the Hopper kernel knows: its tile's shape and its block's place.
+#pragma once
+
+#include "cuda/pipeline.cuh"
+#include "cuda/wgmma.cuh"
+#include "fp8int4/gpu/fragments.cuh"
+#include "fp8int4/gpu/wgmma_params.h"
+#include "fp8int4/gpu/wgmma_tiles.h"
+
+namespace paddle_tune::fp8int4 {
+
+template <int kIndex, int kGroupsizeOrZero, bool kZerosInLoop>
+struct Shape {
+  static constexpr WgmmaTile kTile = kWgmmaTiles[kIndex];
+  static constexpr int kGroupsN = kTile.groups_n, kGroupsK = kTile.groups_k;
+  static constexpr int kBlocks = kTile.blocks, kChannels = kTile.channels();
+  static constexpr int kTokens = kTile.tokens, kChunks = kTokens / kChunkTokens;
+  static constexpr int kSums = kTokens / 2;  // Of one block, in one thread.
+  static constexpr int kDepth = kTile.stage_depth();
+  static constexpr int kXBytes = kTile.x_bytes(), kWeightBytes = kTile.weight_bytes();
+  static constexpr int kStripBytes = kDepth / kAtomSize * kAtomBytes;
+  static constexpr int kConsumerWarps = kTile.consumer_warps();
+  static constexpr int kThreads = kTile.threads(), kResident = kTile.resident;
+  static constexpr bool kNarrow = kTile.is_narrow();
+  static constexpr bool kPersists = kTile.persists();
+  static constexpr int kBoxTokens = kTile.box_tokens();
+  static constexpr bool kMovesRegisters = kTile.moves_registers();
+  static constexpr int kProducerRegisters = kTile.producer_registers();
+  static constexpr int kConsumerRegisters = kTile.consumer_registers();
+  static constexpr int kGroupsize = kGroupsizeOrZero;
+  static constexpr int kStageGroups = kGroupsize ? kDepth / kGroupsize : 0;
+  static constexpr bool kInlineZeros = kZerosInLoop;
+  static constexpr bool kZeroStages = kGroupsize > 0 && !kNarrow;
+};
+
+struct TileOrigin {
+  int token, channel;
+};
+
+// Ranks in a cluster run along N first, then M, then K.
+struct Block {
+  const WgmmaParams& p;
+  uint32_t shared;
+  int rank_n, rank_m, rank_k, cluster;
+
+  __device__ Block(const WgmmaParams& params, uint32_t shared_base)
+      : p(params), shared(shared_base) {
+    rank_n = cuda::cluster_rank() & (p.cluster_n - 1);
+    rank_m = cuda::cluster_rank() >> p.log2_cluster_n & (p.cluster_m - 1);
+    rank_k = cuda::cluster_rank() >> p.log2_sharers;
+    cluster = cuda::cluster_index();
+  }
+
+  __device__ cuda::Sharers sharers() const {
+    const int count = p.cluster_n * p.cluster_m;
+    return {rank_k * count, count};
+  }
+  __device__ cuda::Pipeline pipeline() const {
+    return {shared + p.shared.barriers, p.stages, sharers()};
+  }
+  __device__ uint32_t started_barrier() const {
+    return shared + p.shared.barriers + cuda::kPipelineBarrierBytes;
+  }
+  __device__ uint32_t split_barrier() const { return started_barrier() + cuda::kBarrierBytes; }
+  __device__ uint32_t stage(int index) const { return shared + index * p.shared.stage_bytes; }
+
+  template <class S>
+  __device__ TileOrigin origin(int position) const {
+    const cuda::TileIndex tile = p.raster.at(position);
+    return {(tile.m * p.cluster_m + rank_m) * S::kTokens,
+            (tile.n * p.cluster_n + rank_n) * S::kChannels};
+  }
+
+  // A split sum that reuses the stages waits until the whole cluster is done with them.
+  __device__ bool meets_before_split_sum() const { return p.split_k > 1 && p.shared.results == 0; }
+};
+
+// A consumer warp's place in its block.
+template <class S>
+struct Consumer {
+  int warp, group_n, group_k;
+  int weights_offset;  // Of this lane's ldmatrix row in a stage's weights.
+
+  __device__ explicit Consumer(int warp_index)
+      : warp(warp_index),
+        group_n(warp_index / cuda::kWarpgroupWarps % S::kGroupsN),
+        group_k(S::kGroupsK == 1 ? 0 : warp_index / cuda::kWarpgroupWarps / S::kGroupsN),
+        weights_offset(strip(0) * S::kStripBytes + cuda::lane_index() * 16) {}
+
+  __device__ int strip(int block) const {
+    return (group_n * S::kBlocks + block) * cuda::kWarpgroupWarps + warp % cuda::kWarpgroupWarps;
+  }
+  __device__ int channel(int block) const { return strip(block) * kAtomSize + lane_channel(); }
+};
+
+}  // namespace paddle_tune::fp8int4

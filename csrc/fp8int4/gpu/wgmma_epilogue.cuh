@@ -1,0 +1,174 @@
+// The Hopper kernel's ways from a tile's totals to the output.
+#pragma once
+
+#include "cuda/box_store.cuh"
+#include "cuda/split_sum.cuh"
+#include "fp8int4/gpu/wgmma_mainloop.cuh"
+
+namespace paddle_tune::fp8int4 {
+
+template <class S>
+class Epilogue {
+ public:
+  __device__ Epilogue(const Block& block, const Consumer<S>& me)
+      : block_(block),
+        me_(me),
+        out_(block.p.output),
+        boxes_(block.shared + block.p.shared.results + me.group_n * 2 * Boxes::kBoxBytes,
+               warpgroup_barrier()) {}
+
+  // Starts copying the tile's scales and bias to shared memory, so that their latency hides behind
+  // the main loop at no cost in registers.
+  __device__ void fetch_vectors(TileOrigin origin) const {
+    if (me_.group_k > 0) return;
+    if (out_.channel_scale) fetch_channels(scales(), out_.channel_scale, out_.scale_dtype, origin);
+    if (out_.bias) fetch_channels(biases(), out_.bias, out_.bias_dtype, origin);
+    if (!out_.x_scale) return;
+    for (int i = thread_in_warpgroup(); i < S::kTokens; i += cuda::kWarpgroupSize) {
+      cuda::copy_async<4>(x_scales() + 4 * i, out_.x_scale + min(origin.token + i, out_.m - 1));
+    }
+  }
+
+  __device__ void store(Totals<S>& totals, TileOrigin origin) {
+    cuda::commit_async_copies();
+    cuda::wait_for_async_copies<0>();
+    if (S::kGroupsK > 1 || block_.p.split_k > 1) return store_split(totals, origin);
+    cuda::named_barrier(warpgroup_barrier(), cuda::kWarpgroupSize);
+    if (out_.x_scale) apply_x_scale(totals);
+    if constexpr (S::kNarrow) {
+      store_directly(totals, origin);
+    } else if (block_.p.knob_direct) {
+      store_directly(totals, origin);
+    } else {
+      store_boxes(totals, origin);
+    }
+  }
+
+  __device__ void finish() const {
+    if constexpr (!S::kNarrow) boxes_.finish();
+  }
+
+ private:
+  using Boxes = cuda::BoxStore<S::kBoxTokens>;
+  static constexpr int kConsumerBarrier = 1;
+  static constexpr int kConsumerThreads = S::kConsumerWarps * cuda::kWarpSize;
+
+  __device__ int thread_in_warpgroup() const {
+    return me_.warp % cuda::kWarpgroupWarps * cuda::kWarpSize + cuda::lane_index();
+  }
+  __device__ int warpgroup_barrier() const { return kConsumerBarrier + 1 + me_.group_n; }
+  __device__ uint32_t scales() const { return block_.shared + block_.p.shared.vectors; }
+  __device__ uint32_t biases() const { return scales() + 4 * S::kChannels; }
+  __device__ uint32_t x_scales() const {
+    return biases() + 4 * (S::kChannels + me_.group_n * S::kTokens);
+  }
+
+  __device__ void fetch_channels(uint32_t to, const void* from, DType dtype,
+                                 TileOrigin origin) const {
+    constexpr int kGroupChannels = S::kChannels / S::kGroupsN;
+    const int bytes = size_of(dtype);
+    const int within = thread_in_warpgroup() * (dtype == DType::kFloat32 ? 4 : 8);
+    const int channel = me_.group_n * kGroupChannels + within;
+    if (within >= kGroupChannels) return;
+    const int64_t source = min(origin.channel + channel, out_.n - 16 / bytes);
+    cuda::copy_async<16>(to + channel * bytes, static_cast<const char*>(from) + source * bytes);
+  }
+
+  __device__ ChannelTerms terms(int channel) const {
+    float2 scale = {1, 1}, bias = {0, 0};
+    if constexpr (S::kGroupsize == 0) {
+      scale = cuda::load_shared_pair(scales(), channel, out_.scale_dtype);
+    }
+    if (out_.bias) bias = cuda::load_shared_pair(biases(), channel, out_.bias_dtype);
+    return {{scale.x * out_.factor, scale.y * out_.factor}, bias};
+  }
+
+  __device__ float2 x_scale(int chunk) const {
+    return cuda::load_shared_float2(x_scales() + 4 * (chunk * kChunkTokens + lane_token()));
+  }
+
+  __device__ void apply_x_scale(Totals<S>& totals) const {
+#pragma unroll
+    for (int chunk = 0; chunk < S::kChunks; ++chunk) {
+      const float2 factors = x_scale(chunk);
+#pragma unroll
+      for (auto& sums : totals) {
+#pragma unroll
+        for (int i = 0; i < 4; ++i) sums[4 * chunk + i] *= i % 2 ? factors.y : factors.x;
+      }
+    }
+  }
+
+  __device__ void store_directly(const Totals<S>& totals, TileOrigin origin) const {
+#pragma unroll
+    for (int b = 0; b < S::kBlocks; ++b) {
+      const ChannelTerms channel_terms = terms(me_.channel(b));
+#pragma unroll
+      for (int chunk = 0; chunk < S::kChunks; ++chunk) {
+        store_chunk(out_, origin.token + chunk * kChunkTokens + lane_token(),
+                    origin.channel + me_.channel(b), chunk_of(totals[b], chunk), channel_terms);
+      }
+    }
+    // The next tile's vectors must not land while these are read.
+    if constexpr (S::kPersists) cuda::named_barrier(warpgroup_barrier(), cuda::kWarpgroupSize);
+  }
+
+  __device__ void store_boxes(const Totals<S>& totals, TileOrigin origin) {
+    const int byte = me_.channel(0) % cuda::kWgmmaRows * 2;
+#pragma unroll
+    for (int b = 0; b < S::kBlocks; ++b) {
+      const ChannelTerms channel_terms = terms(me_.channel(b));
+      const int channel = origin.channel + (me_.group_n * S::kBlocks + b) * cuda::kWgmmaRows;
+#pragma unroll
+      for (int token = 0; token < S::kTokens; token += S::kBoxTokens) {
+        const uint32_t first = boxes_.address(lane_token(), byte);
+        const uint32_t second = boxes_.address(lane_token() + 1, byte);
+#pragma unroll
+        for (int row = 0; row < S::kBoxTokens; row += kChunkTokens) {
+          const float4 sums = chunk_of(totals[b], (token + row) / kChunkTokens);
+          const int offset = row * cuda::kSwizzleBytes;
+          cuda::store_shared(first + offset, channel_terms.apply(sums.x, sums.z, out_.dtype));
+          cuda::store_shared(second + offset, channel_terms.apply(sums.y, sums.w, out_.dtype));
+        }
+        boxes_.send(block_.p.out, {channel, origin.token + token});
+      }
+    }
+  }
+
+  __device__ void store_split(const Totals<S>& totals, TileOrigin origin) const {
+    const WgmmaParams& p = block_.p;
+    const cuda::SplitSum split{block_.shared + p.shared.results,
+                               block_.split_barrier(),
+                               S::kChannels / kAtomSize * S::kChunks,
+                               p.split_k,
+                               block_.rank_k,
+                               S::kGroupsK,
+                               block_.rank_m * p.cluster_n + block_.rank_n,
+                               p.cluster_n * p.cluster_m};
+    if (threadIdx.x == 0 && p.split_k > 1) split.expect();
+    if (block_.meets_before_split_sum()) {
+      cuda::relaxed_cluster_barrier();
+    } else if (p.shared.results == 0) {
+      cuda::named_barrier(kConsumerBarrier, kConsumerThreads);
+    }
+#pragma unroll
+    for (int b = 0; b < S::kBlocks; ++b) {
+      split.send<S::kChunks>(me_.group_k, me_.strip(b) * S::kChunks,
+                             [&](int chunk) { return chunk_of(totals[b], chunk); });
+    }
+    cuda::named_barrier(kConsumerBarrier, kConsumerThreads);
+    split.receive(me_.warp, S::kConsumerWarps, [&](int unit, float4 sums) {
+      const int channel = unit / S::kChunks * kAtomSize + lane_channel(), chunk = unit % S::kChunks;
+      if (out_.x_scale) sums = scale_tokens(sums, x_scale(chunk));
+      store_chunk(out_, origin.token + chunk * kChunkTokens + lane_token(),
+                  origin.channel + channel, sums, terms(channel));
+    });
+  }
+
+  const Block& block_;
+  const Consumer<S>& me_;
+  const Output& out_;
+  Boxes boxes_;
+};
+
+}  // namespace paddle_tune::fp8int4

@@ -1,0 +1,43 @@
+// The one parameter of the Hopper kernel.
+#pragma once
+
+#include <cuda.h>
+
+#include "cuda/tiling.h"
+#include "fp8int4/gpu/output.h"
+
+namespace paddle_tune::fp8int4 {
+
+// Wide tiles take zero points as a small bfloat16 GEMM after the main one, a stage for this many
+// groups: see group_sums.h.
+constexpr int kGroupsPerZeroStage = 16;
+
+// Byte offsets in shared memory, which begins with the stages. A stage holds x, weights, group
+// scales and zero points, in that order.
+struct SharedLayout {
+  int stage_bytes;
+  int scale_bytes;  // The room for one stage's group scales.
+  int results;      // Staging boxes, or the buffer of a split sum; 0 if that reuses the stages.
+  int vectors;      // The tile's channel scales, bias and token scales.
+  int ones;         // 128 bytes of e4m3 ones.
+  int barriers;
+  int total;
+};
+
+struct WgmmaParams {
+  CUtensorMap x, weight, scale, zero_points, group_sums, out;
+  Output output;
+  SharedLayout shared;
+  cuda::Raster raster;  // Of clusters: each takes cluster_m by cluster_n tiles.
+  int cluster_n, cluster_m, split_k;
+  int log2_cluster_n, log2_sharers;
+  int clusters;  // In the grid.
+  int stages;
+  cuda::Shares depth_stages;  // K, in stages.
+  cuda::Shares zero_stages;   // Those that follow them.
+  int stages_per_promotion;   // Per channel only.
+  int prefetch_stages, prefetch_period;
+  int knob_early, knob_skew, knob_evict, knob_direct;
+};
+
+}  // namespace paddle_tune::fp8int4

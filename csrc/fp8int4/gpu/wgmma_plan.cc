@@ -1,0 +1,140 @@
+#include "fp8int4/gpu/wgmma_plan.h"
+
+#include <algorithm>
+
+#include "core/error.h"
+#include "cuda/launch.h"
+
+namespace paddle_tune::fp8int4 {
+namespace {
+
+constexpr int kLargestCluster = 8;
+constexpr int kUnitBytes = 512;
+
+// More stages than this only delay the next kernel's start.
+constexpr int kMostUsefulStages = 16;
+
+int split_sum_bytes(const WgmmaChoice& choice) {
+  const WgmmaTile& tile = choice.shape();
+  const int units = tile.channels() / kAtomSize * tile.tokens / 8;
+  return round_up(units, choice.split_k) * tile.groups_k * kUnitBytes;
+}
+
+// Returns the number of stages, which is too small if the tile does not fit. Scales get room for
+// float32, so that a config suits every dtype.
+int lay_out(const WgmmaChoice& choice, const Problem& problem, const DeviceInfo& device,
+            SharedLayout& shared) {
+  const WgmmaTile& tile = choice.shape();
+  shared.scale_bytes =
+      problem.groupsize ? tile.stage_depth() / problem.groupsize * tile.channels() * 4 : 0;
+  const int scale_arrays = problem.zero_points && tile.is_narrow() ? 2 : 1;
+  shared.stage_bytes =
+      round_up(tile.x_bytes() + tile.weight_bytes() + scale_arrays * shared.scale_bytes,
+               cuda::kTileAlignment);
+
+  const bool reuses_stages = choice.splits() && !tile.is_narrow();
+  int result_bytes = 0;
+  if (choice.splits() && !reuses_stages) result_bytes = split_sum_bytes(choice);
+  if (!choice.splits() && !tile.is_narrow())
+    result_bytes = tile.groups_n * 2 * tile.box_tokens() * 128;
+  const int vector_bytes = round_up(4 * (2 * tile.channels() + tile.groups_n * tile.tokens), 128);
+  const int rest = result_bytes + vector_bytes + 128 + cuda::kPipelineBarrierBytes + 16;
+  const int room =
+      std::min(device.shared_bytes_per_block,
+               device.shared_bytes_per_processor / choice.resident - cuda::kReservedSharedBytes);
+
+  int stages = std::min((room - rest) / shared.stage_bytes, kMostUsefulStages);
+  stages -= stages % tile.groups_k;
+  const int stages_end = stages * shared.stage_bytes;
+  if (reuses_stages && stages_end < split_sum_bytes(choice)) return 0;
+  shared.results = reuses_stages ? 0 : stages_end;
+  shared.vectors = stages_end + result_bytes;
+  shared.ones = shared.vectors + vector_bytes;
+  shared.barriers = shared.ones + 128;
+  shared.total = stages_end + rest;
+  return stages;
+}
+
+}  // namespace
+
+WgmmaChoice WgmmaChoice::of(const Config& config) {
+  WgmmaChoice choice{-1, config.get("split_k", 1), config.get("cluster_n", 1),
+                     config.get("cluster_m", 1), config.get("resident", 1)};
+  const int channels = config.get("tile_n"), tokens = config.get("tile_m");
+  const int groups_n = config.get("groups_n"), groups_k = config.get("groups_k", 1);
+  for (int i = 0; i < kWgmmaTileCount; ++i) {
+    const WgmmaTile& tile = kWgmmaTiles[i];
+    if (tile.channels() == channels && tile.tokens == tokens && tile.groups_n == groups_n &&
+        tile.groups_k == groups_k) {
+      choice.tile = i;
+    }
+  }
+  return choice;
+}
+
+Config WgmmaChoice::config() const {
+  Config config{
+      "wgmma",
+      {{"tile_n", shape().channels()}, {"tile_m", shape().tokens}, {"groups_n", shape().groups_n}}};
+  const std::pair<const char*, int> optional[] = {{"groups_k", shape().groups_k},
+                                                  {"split_k", split_k},
+                                                  {"cluster_n", cluster_n},
+                                                  {"cluster_m", cluster_m},
+                                                  {"resident", resident}};
+  for (const auto& [name, value] : optional) {
+    if (value != 1) config.fields.emplace_back(name, value);
+  }
+  return config;
+}
+
+std::string why_unusable(const WgmmaChoice& choice, const Problem& problem,
+                         const DeviceInfo& device) {
+  if (choice.tile < 0)
+    return "this build has no tile with its tile_n, tile_m, groups_n and groups_k";
+  const WgmmaTile& tile = choice.shape();
+  if (!tile.serves(problem.groupsize, problem.zero_points)) {
+    return "its tile is not built for this groupsize or for zero points";
+  }
+  if (choice.cluster_n != 1 && choice.cluster_n != 2 && choice.cluster_n != 4) {
+    return "cluster_n must be 1, 2 or 4";
+  }
+  if (choice.cluster_m != 1 && choice.cluster_m != 2) return "cluster_m must be 1 or 2";
+  if (tile.tokens % (8 * choice.cluster_n)) return "tile_m must be a multiple of 8 * cluster_n";
+  if (choice.split_k < 1 || choice.split_k > kLargestCluster ||
+      choice.cluster_blocks() > kLargestCluster) {
+    return "split_k * cluster_n * cluster_m must be from 1 to 8";
+  }
+  if (choice.split_k > ceil_div(problem.k, tile.stage_depth())) return "K is too short for split_k";
+  if (choice.resident < 1 || choice.resident > tile.resident) {
+    return concat("resident must be from 1 to ", tile.resident, " for its tile");
+  }
+  SharedLayout shared;
+  // A consumer holds one stage while it waits for the next.
+  if (lay_out(choice, problem, device, shared) < std::max(3, 2 * tile.groups_k)) {
+    return "it needs more shared memory than the card has";
+  }
+  return {};
+}
+
+WgmmaPlan plan_of(const WgmmaChoice& choice, const Problem& problem, const DeviceInfo& device) {
+  const WgmmaTile& tile = choice.shape();
+  WgmmaPlan plan;
+  plan.stages = lay_out(choice, problem, device, plan.shared);
+  plan.depth_stages = ceil_div(problem.k, tile.stage_depth());
+  plan.zero_stages = problem.zero_points && !tile.is_narrow()
+                         ? ceil_div(problem.k, problem.groupsize * kGroupsPerZeroStage)
+                         : 0;
+  const int cluster_tokens = tile.tokens * choice.cluster_m;
+  plan.raster = {static_cast<int>(ceil_div(problem.m, cluster_tokens)),
+                 static_cast<int>(ceil_div(problem.n, tile.channels() * choice.cluster_n)),
+                 cuda::band_height(cluster_tokens, problem.k, device)};
+  plan.clusters = plan.raster.count();
+  if (tile.persists() && choice.split_k == 1) {
+    const int at_once =
+        cuda::processors_for_clusters(device, choice.cluster_blocks()) / choice.cluster_blocks();
+    plan.clusters = std::min(plan.clusters, at_once);
+  }
+  return plan;
+}
+
+}  // namespace paddle_tune::fp8int4

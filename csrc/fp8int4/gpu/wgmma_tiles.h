@@ -1,0 +1,81 @@
+// The compiled instances of the Hopper kernel, and what follows from each one's shape.
+#pragma once
+
+#include <iterator>
+
+#include "core/integer.h"
+
+namespace paddle_tune::fp8int4 {
+
+// The scale modes that a tile is compiled for.
+enum Modes : int { kChannel = 1, kGroup128 = 2, kSmallGroups = 4, kCommon = 3, kAll = 7 };
+
+struct WgmmaTile {
+  int groups_n;  // Consumer warpgroups side by side,
+  int blocks;    // each with this many blocks of 64 channels.
+  int tokens;
+  int groups_k;  // Sets of those warpgroups, which take the stages of K in turn.
+  int resident;  // The blocks a multiprocessor has registers for.
+  int modes;
+
+  constexpr int channels() const { return groups_n * blocks * 64; }
+  constexpr int consumer_warps() const { return groups_n * groups_k * 4; }
+  constexpr int sums_per_thread() const { return blocks * tokens / 2; }
+
+  // Few tokens: a stage is mostly weights, and must be deep to be worth its barriers.
+  constexpr bool is_narrow() const { return tokens <= 32; }
+  constexpr int stage_depth() const { return is_narrow() ? 256 : 128; }
+  constexpr int x_bytes() const { return tokens * stage_depth(); }
+  constexpr int weight_bytes() const { return channels() * stage_depth() / 2; }
+
+  // Whether a block can go on to further tiles.
+  constexpr bool persists() const { return groups_k == 1 && resident == 1; }
+
+  // The token rows of a box that TMA stores.
+  constexpr int box_tokens() const { return tokens % 64 == 0 ? 64 : tokens % 32 == 0 ? 32 : 16; }
+
+  // Large tiles need the producer's registers, which only a whole warpgroup can give away.
+  constexpr bool moves_registers() const {
+    return resident == 1 && consumer_warps() > 4 && sums_per_thread() >= (groups_k > 1 ? 32 : 48);
+  }
+  constexpr int threads() const { return (consumer_warps() + (moves_registers() ? 4 : 1)) * 32; }
+  constexpr int producer_registers() const { return consumer_warps() == 8 ? 40 : 32; }
+  constexpr int consumer_registers() const {
+    if (moves_registers()) return consumer_warps() == 8 ? 232 : consumer_warps() == 12 ? 160 : 112;
+    return 512 / ceil_div(resident * threads() / 32, 4) / 8 * 8;
+  }
+
+  constexpr bool serves(int groupsize, bool zero_points) const {
+    // Summing x in the main loop takes a third set of sums.
+    if (zero_points && is_narrow() && 3 * sums_per_thread() + 40 > consumer_registers())
+      return false;
+    return modes & (groupsize == 0 ? kChannel : groupsize == 128 ? kGroup128 : kSmallGroups);
+  }
+};
+
+// clang-format off
+inline constexpr WgmmaTile kWgmmaTiles[] = {
+    // groups_n, blocks, tokens, groups_k, resident, modes
+    {1, 1,   8, 2, 3, kCommon}, {1, 1,   8, 4, 2, kAll},    {2, 1,   8, 1, 3, kCommon},
+    {2, 1,   8, 2, 2, kAll},    {4, 1,   8, 1, 2, kCommon},
+    {1, 1,  16, 2, 3, kCommon}, {1, 1,  16, 4, 2, kAll},    {2, 1,  16, 1, 3, kCommon},
+    {2, 1,  16, 2, 2, kAll},    {4, 1,  16, 1, 2, kCommon},
+    {1, 1,  32, 2, 2, kAll},    {2, 1,  32, 1, 2, kAll},    {1, 1,  32, 4, 1, kCommon},
+    {4, 1,  32, 1, 1, kCommon},
+    {1, 1,  64, 2, 2, kChannel}, {2, 1,  64, 1, 2, kChannel}, {1, 1,  64, 3, 1, kAll},
+    {2, 1,  64, 2, 1, kAll},    {3, 1,  64, 1, 1, kAll}, {4, 1,  64, 1, 1, kCommon},
+    {2, 2,  64, 1, 1, kCommon},
+    {2, 1,  96, 1, 1, kCommon}, {3, 1,  96, 1, 1, kCommon},    {2, 2,  96, 1, 1, kCommon},
+    {1, 1, 128, 2, 1, kCommon}, {2, 1, 128, 1, 1, kAll},    {3, 1, 128, 1, 1, kCommon},
+    {2, 2, 128, 1, 1, kCommon},
+    {2, 1, 160, 1, 1, kCommon}, {3, 1, 160, 1, 1, kChannel},
+    {2, 1, 192, 1, 1, kAll},    {2, 1, 256, 1, 1, kChannel},
+};
+// clang-format on
+inline constexpr int kWgmmaTileCount = std::size(kWgmmaTiles);
+
+// The kernel of a tile that serves the groupsize. Narrow tiles have a second one for zero points.
+template <int kGroupsize>
+const void* wgmma_kernel_for(int tile, bool zero_points);
+
+}  // namespace paddle_tune::fp8int4
