@@ -1,0 +1,234 @@
+"""What the tuning commands share: their flags and their run."""
+
+import argparse
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+from paddle_tune import _core
+from paddle_tune.cli import DONE
+from paddle_tune.cli.arguments import (
+    add_list,
+    add_model_arguments,
+    add_rung_arguments,
+    positive_int,
+    rungs_of,
+    whole_number,
+)
+from paddle_tune.cli.output import counted, notice
+from paddle_tune.cli.tuning_output import conclude, print_plan
+from paddle_tune.errors import InputError, excerpt
+from paddle_tune.models import Layer, load_model
+from paddle_tune.runtime.misses import read_misses
+from paddle_tune.store import config_file, files
+from paddle_tune.store.cell import Cell
+from paddle_tune.store.files import StrPath
+from paddle_tune.tuning import plan, tune
+from paddle_tune.tuning.job import DEFAULT_TIMEOUT, Machine, Settings, Worker
+from paddle_tune.tuning.plan import Shape
+from paddle_tune.tuning.search import EXHAUSTIVE, FAST
+from paddle_tune.tuning.session import (
+    Session,
+    deadline_in,
+    local_workers,
+    resolve_device,
+    untuned,
+)
+
+_ALL_GPUS = "all"
+
+
+def add_tuning_arguments(parser: argparse.ArgumentParser) -> None:
+    add_list(parser, "--n", metavar="N", help="output features of each layer")
+    add_list(parser, "--k", metavar="K", help="input features of each layer, paired with --n")
+    add_model_arguments(parser)
+    parser.add_argument(
+        "--from-misses", metavar="FILE", help="tune the cells that PADDLE_TUNE_MISSES recorded"
+    )
+    add_rung_arguments(parser)
+    parser.add_argument(
+        "--output",
+        default=config_file.DEFAULT_PATH,
+        metavar="FILE",
+        help="the op-config file to add to (default: %(default)s)",
+    )
+    parser.add_argument("--force", action="store_true", help="tune cells that the file has too")
+    parser.add_argument("--dry-run", action="store_true", help="print the plan and stop")
+    parser.add_argument("--exhaustive", action="store_true", help="time every config")
+    parser.add_argument(
+        "--budget", type=_seconds, metavar="SECONDS", help="start no cell after this long"
+    )
+    parser.add_argument(
+        "--timeout",
+        type=_seconds,
+        default=DEFAULT_TIMEOUT,
+        metavar="SECONDS",
+        help="a config that takes this much too long has hung (default: %(default)g)",
+    )
+    parser.add_argument(
+        "--device",
+        choices=("auto", "gpu", "cpu"),
+        default="auto",
+        help="auto takes the CPU when there is no GPU (default: auto)",
+    )
+    add_list(parser, "--gpus", item=_gpu, metavar="ID", help="CUDA ordinals (default: all)")
+    parser.add_argument(
+        "--ray", metavar="ADDRESS", help="tune on a Ray cluster; `local` starts one"
+    )
+    parser.add_argument(
+        "--ray-workers",
+        type=positive_int,
+        metavar="W",
+        help="workers on the cluster (default: one a free GPU, or one a node on CPUs)",
+    )
+
+
+def _seconds(text: str) -> float:
+    try:
+        if 0 < float(text) < 1e6:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{excerpt(text)} is not a time in seconds, between 0 and 1e6")
+
+
+def _gpu(text: str) -> int | str:
+    return text if text == _ALL_GPUS else whole_number(text)
+
+
+def check_source(args: argparse.Namespace, *variant_flags: str) -> None:
+    """Shapes come from exactly one place. A miss list names its variants itself."""
+    sources = [args.n or args.k, args.model, args.from_misses]
+    if sum(source is not None for source in sources) != 1:
+        raise InputError("give exactly one of --n with --k, --model and --from-misses")
+    if args.model is None and (args.tp or args.ep):
+        raise InputError("--tp and --ep split a model; give --model, or sizes that are split")
+    for flag in variant_flags:
+        if args.from_misses is not None and getattr(args, flag.replace("-", "_")):
+            raise InputError(f"--from-misses names its own variants; drop --{flag}")
+
+
+def sizes_of(args: argparse.Namespace) -> list[tuple[int, int]]:
+    ns, ks = args.n or [], args.k or []
+    if len(ns) != len(ks):
+        raise InputError(
+            f"--n has {counted(len(ns), 'value')} and --k has {len(ks)}; give one K for each N"
+        )
+    return list(zip(ns, ks, strict=True))
+
+
+def layers_of(
+    args: argparse.Namespace, family: str, layouts: Sequence[str] | None = None
+) -> list[Layer]:
+    """The model's layers for these ops. Names the unsupported ones."""
+    every = load_model(args.model).layers(args.tp or 1, args.ep or 1)
+    layers = plan.served_layers(every, family, layouts)
+    if not any(layer.supported for layer in layers):
+        reason = layers[0].problem if layers else "it has no experts; use --layout dense"
+        raise InputError(f"{args.model} has no layer to tune: {reason}")
+    for layer in layers:
+        if not layer.supported:
+            notice(f"skipping a layer: {layer.problem}")
+    return layers
+
+
+def tune_as_asked(
+    args: argparse.Namespace,
+    shapes: Sequence[Shape],
+    owns: Callable[[str], bool],
+    dtype: str = "bfloat16",
+) -> int:
+    """Tunes the shapes, or those cells of the miss list whose op the command `owns`."""
+    deadline, rungs = deadline_in(args.budget), rungs_of(args)
+    _check_placement(args)
+    missed = None if args.from_misses is None else _missed_cells(args.from_misses, owns, rungs)
+    config_file.read(args.output, missing_ok=True)  # A damaged file stops us before any worker.
+
+    def cells_on(cpu: bool) -> list[Cell]:
+        return _cells(shapes, rungs, cpu) if missed is None else missed
+
+    if args.dry_run:
+        machine = _planned_machine(args)
+        cells = cells_on(machine.is_cpu if machine else args.device == "cpu")
+        left = cells if args.force or machine is None else untuned(cells, args.output, machine)
+        print_plan(cells, left)
+        return DONE
+    if not os.path.exists(args.output):
+        files.check_writable(args.output)
+    settings = Settings(dtype, EXHAUSTIVE if args.exhaustive else FAST, args.timeout)
+    with _workers(args) as workers:
+        cells = cells_on(workers[0].machine.is_cpu)
+        _check_devices_run(cells, workers)
+        session = Session(workers, settings, deadline, progress=True, notify=notice)
+        return conclude(session.tune(cells, args.output, force=args.force), args.output)
+
+
+def tune_shapes(
+    op: str, sizes: Iterable[tuple[int, int]], output: StrPath, dtype: str = "bfloat16"
+) -> int:
+    """A command's run with its default flags, for scripts. Returns the exit status."""
+    shapes = plan.checked(Shape(op, n, k) for n, k in sizes)
+    devices = resolve_device()
+    cells = _cells(shapes, None, cpu=devices == [_core.CPU])
+    return conclude(tune(cells, output, devices=devices, dtype=dtype, progress=True), output)
+
+
+def _cells(shapes: Sequence[Shape], rungs: Sequence[int] | None, cpu: bool) -> list[Cell]:
+    cells = plan.cells_of(shapes, rungs, cpu)
+    if cpu and rungs is None and cells:
+        last = max(cell.m for cell in cells)
+        notice(f"on the CPU the ladder stops at M={last} or sooner; --m-max goes further")
+    return cells
+
+
+def _missed_cells(path: str, owns: Callable[[str], bool], rungs: list[int] | None) -> list[Cell]:
+    missed = read_misses(path)
+    cells = [cell for cell in missed if owns(cell.op)]
+    if len(cells) < len(missed):
+        notice(f"leaving {counted(len(missed) - len(cells), 'cell')} to the other tuning command")
+    plan.checked(Shape(cell.op, cell.n, cell.k) for cell in cells)
+    return [cell for cell in cells if rungs is None or cell.m in rungs]
+
+
+def _check_placement(args: argparse.Namespace) -> None:
+    if args.gpus and (args.ray is not None or args.device == "cpu"):
+        raise InputError("--gpus names this machine's GPUs; drop it, or --ray and --device cpu")
+    if args.ray_workers and args.ray is None:
+        raise InputError("--ray-workers needs --ray")
+
+
+def _local_devices(args: argparse.Namespace) -> list[int]:
+    devices = resolve_device("gpu" if args.gpus else args.device, notice)
+    if not args.gpus or _ALL_GPUS in args.gpus:
+        return devices
+    for gpu in args.gpus:
+        if gpu not in devices:
+            raise InputError(f"--gpus takes ordinals from 0 to {devices[-1]} here, not {gpu}")
+    return list(dict.fromkeys(args.gpus))
+
+
+@contextmanager
+def _workers(args: argparse.Namespace) -> Iterator[list[Worker]]:
+    if args.ray is None:
+        with local_workers(_local_devices(args)) as workers:
+            yield workers
+    else:
+        from paddle_tune.tuning.ray_workers import ray_workers
+
+        with ray_workers(args.ray, args.device, args.ray_workers, notice) as workers:
+            yield workers
+
+
+def _planned_machine(args: argparse.Namespace) -> Machine | None:
+    """None when the plan is for devices that are not here."""
+    wants_gpu = args.device == "gpu" or args.gpus
+    if args.ray is not None or (wants_gpu and _core.gpu_count() == 0):
+        return None
+    return Machine.here(_local_devices(args)[0])
+
+
+def _check_devices_run(cells: Iterable[Cell], workers: Sequence[Worker]) -> None:
+    for shape in {Shape(cell.op, cell.n, cell.k) for cell in cells}:
+        reasons = [_core.why_unsupported(*shape, worker.machine.info) for worker in workers]
+        if all(reasons):
+            raise RuntimeError(reasons[0])

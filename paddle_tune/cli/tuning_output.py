@@ -1,0 +1,72 @@
+"""What the tuning commands print: the plan, the table of winners and the summary."""
+
+from collections.abc import Callable, Sequence
+from itertools import groupby
+
+from paddle_tune.cli import DONE, FAILED
+from paddle_tune.cli.output import counted, notice, print_table
+from paddle_tune.store import log
+from paddle_tune.store.cell import LADDER, Cell
+from paddle_tune.store.files import StrPath
+from paddle_tune.tuning import Summary
+
+
+def print_plan(cells: Sequence[Cell], left: Sequence[Cell]) -> None:
+    rows, to_tune = [], set(left)
+    ordered = sorted(cells, key=lambda cell: cell.by_shape)
+    for shape, group in groupby(ordered, key=lambda cell: (cell.op, cell.n, cell.k)):
+        own = list(group)
+        ms = [cell.m for cell in own]
+        is_range = len(ms) > 3 and ms == [m for m in LADDER if ms[0] <= m <= ms[-1]]
+        text = f"{ms[0]} to {ms[-1]}" if is_range else ", ".join(map(str, ms))
+        rows.append([*shape, text, len(own), len(to_tune.intersection(own))])
+    print_table(["op", "N", "K", "M", "cells", "to tune"], rows)
+    notice(f"would tune {counted(len(left), 'cell')}; nothing was written")
+
+
+def conclude(summary: Summary, output: StrPath) -> int:
+    """Prints the table and the summary, and returns the exit status."""
+    if summary.results:
+        _print_results(summary.results)
+    parts = [f"tuned {counted(len(summary.results), 'cell')} into {output}"]
+    if summary.already_tuned:
+        parts.append(f"{summary.already_tuned} already tuned (--force tunes them again)")
+    if summary.unfinished:
+        parts.append(f"{summary.unfinished} left when the budget ran out (a rerun goes on)")
+    if summary.failed:
+        parts.append(f"skipped {counted(len(summary.failed), 'cell')}")
+    if summary.failed_configs:
+        parts.append(f"skipped {counted(summary.failed_configs, 'failing config')}")
+    if summary.failed or summary.failed_configs:
+        parts.append(f"the reasons are in {log.path_for(output)}")
+    notice("; ".join(parts))
+    # A cell too big for this device could not be served on it either.
+    only_too_big = all(fault.kind == "memory" for _, fault in summary.failed)
+    has_entries = summary.results or summary.already_tuned
+    return DONE if not summary.failed or (only_too_big and has_entries) else FAILED
+
+
+def _print_results(results: Sequence[log.Winner]) -> None:
+    columns: dict[str, Callable[[log.Winner], object]] = {
+        "device": lambda winner: winner.device,
+        "op": lambda winner: winner.cell.op,
+        "N": lambda winner: winner.cell.n,
+        "K": lambda winner: winner.cell.k,
+        "M": lambda winner: winner.cell.m,
+        "config": lambda winner: winner.config,
+        "us": lambda winner: f"{winner.us:.1f}",
+        "TFLOPS": lambda winner: _figure(winner.flops / winner.us / 1e6),
+        "GB/s": lambda winner: _figure(winner.bytes / winner.us / 1e3),
+        "speed-up": lambda winner: (
+            f"{winner.untuned_us / winner.us:.2f}x" if winner.untuned_us else "-"
+        ),
+    }
+    if len({winner.device for winner in results}) == 1:
+        del columns["device"]
+    ordered = sorted(results, key=lambda winner: (winner.device, winner.cell.by_shape))
+    print_table(list(columns), [[show(row) for show in columns.values()] for row in ordered])
+
+
+def _figure(value: float) -> str:
+    """About three digits, for a CPU's rates and a GPU's alike."""
+    return f"{value:.0f}" if value >= 100 else f"{value:.1f}" if value >= 10 else f"{value:.3f}"

@@ -1,0 +1,50 @@
+"""Whole runs on this machine's devices. A device is -1 for the CPU, else a CUDA ordinal."""
+
+from collections.abc import Iterable
+from contextlib import closing
+
+from paddle_tune.store.cell import Cell
+from paddle_tune.store.files import StrPath
+from paddle_tune.tuning.job import Job, Settings
+from paddle_tune.tuning.local_worker import LocalWorker
+from paddle_tune.tuning.search import EXHAUSTIVE, FAST, SURVEY
+from paddle_tune.tuning.session import Session, Summary, deadline_in, local_workers, resolve_device
+
+
+def tune(
+    cells: Iterable[Cell],
+    output: StrPath,
+    *,
+    devices: Iterable[int] | None = None,
+    dtype: str = "bfloat16",
+    force: bool = False,
+    exhaustive: bool = False,
+    budget: float | None = None,
+    progress: bool = False,
+) -> Summary:
+    """Tunes the cells that the op-config file lacks, starting none after `budget` seconds."""
+    settings, deadline = Settings(dtype, EXHAUSTIVE if exhaustive else FAST), deadline_in(budget)
+    with local_workers(resolve_device() if devices is None else devices) as workers:
+        return Session(workers, settings, deadline, progress).tune(cells, output, force=force)
+
+
+def collect(
+    cells: Iterable[Cell],
+    log_path: StrPath,
+    *,
+    devices: Iterable[int] | None = None,
+    budget: float | None = None,
+    progress: bool = False,
+) -> Summary:
+    """Times every candidate of each cell, in the order given, into a log. Checks no output."""
+    settings, deadline = Settings(effort=SURVEY), deadline_in(budget)
+    with local_workers(resolve_device() if devices is None else devices) as workers:
+        return Session(workers, settings, deadline, progress).collect(cells, log_path)
+
+
+def check_entries(entries: Iterable[tuple[Cell, str]], device: int) -> list[str | None]:
+    """For each config, why it is not right at both ends of its cell's bucket, or None."""
+    jobs = [Job(cell, Settings(), only_check=config) for cell, config in entries]
+    with closing(LocalWorker(device)) as worker:
+        failures = [worker.run(job).failure for job in jobs]
+    return [failure.message if failure else None for failure in failures]

@@ -1,0 +1,109 @@
+"""Lays a workload's operands out in one block of device memory, and fills them."""
+
+import math
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from paddle_tune import _core
+from paddle_tune.tuning.search import MOST_CALLS
+from paddle_tune.tuning.workloads.numbers import DTYPES
+from paddle_tune.tuning.workloads.protocol import OUT, Indices, Operand
+
+GUARD_BYTES = 2**16  # After the output, to catch a kernel that writes past its last row.
+
+_ALIGNMENT = 1024
+_L2_PASSES = 3  # The copies of the weights total this many times the L2 cache.
+_FIRST_SIZE = 2**30
+_SHARE_OF_FREE_MEMORY = 0.9  # Graphs and kernel code need some too.
+
+
+class Arena:
+    """It grows in a few large steps, so that no cell waits for an allocation."""
+
+    def __init__(self, device: int) -> None:
+        self.device = device
+        self.bench = _core.Workbench(device)
+        self.copies = 1
+        self._l2_bytes = _core.device_info(device)["l2_bytes"]
+        self._base = self._size = 0
+        self._operands: dict[str, Operand] = {}
+        self._offsets: dict[str, int] = {}
+        self._filled: set[tuple[str, int, Operand]] = set()
+
+    def lay_out(self, operands: dict[str, Operand]) -> None:
+        """Replaces the last layout. Raises MemoryError if this one does not fit."""
+        weight_bytes = sum(_stride(each) for each in operands.values() if each.is_weight)
+        wanted = math.ceil(_L2_PASSES * self._l2_bytes / weight_bytes) if weight_bytes else 1
+        self.copies = min(max(wanted, 1), MOST_CALLS)
+        self._operands, self._offsets, end = operands, {}, 0
+        # Weights come first, where they stay valid when only M changes.
+        for name in sorted(operands, key=lambda name: not operands[name].is_weight):
+            self._offsets[name] = end
+            end += self._extent(name) + (GUARD_BYTES if name == OUT else 0)
+        if end > self._size:
+            self._grow(end)
+        placed = {(name, self._offsets[name], operand) for name, operand in operands.items()}
+        for name, _, _ in placed - self._filled:
+            self._fill(name)
+        self._filled = placed
+
+    def release(self) -> None:
+        self._base = self._size = 0
+        self._filled = set()
+        self.bench.allocate(0)
+
+    def forget_contents(self) -> None:
+        self._filled = set()
+
+    def address(self, name: str, copy: int = 0) -> int:
+        operand = self._operands[name]
+        return self._base + self._offsets[name] + copy * operand.is_weight * _stride(operand)
+
+    def tensors(self, copy: int) -> dict[str, _core.Tensor]:
+        return {
+            name: _core.Tensor(self.address(name, copy), each.dtype, each.shape, None, self.device)
+            for name, each in self._operands.items()
+        }
+
+    def read_rows(self, name: str, rows: Sequence[int] | Indices, width: int = 0) -> NDArray[Any]:
+        operand, start = self._operands[name], self.address(name)
+        dtype = DTYPES[operand.dtype]
+        row_bytes = (width or operand.shape[-1]) * dtype.itemsize
+        data = self.bench.read([start + int(row) * row_bytes for row in rows], row_bytes)
+        return np.frombuffer(data, dtype).reshape(len(rows), -1)
+
+    def _extent(self, name: str) -> int:
+        operand = self._operands[name]
+        return _stride(operand) * (self.copies if operand.is_weight else 1)
+
+    def _grow(self, needed: int) -> None:
+        self.release()
+        free = int(self.bench.free_bytes() * _SHARE_OF_FREE_MEMORY)
+        try:
+            if needed > free:
+                raise MemoryError
+            # Room to grow, but not at the expense of a server that shares the device.
+            size = max(needed, min(max(2 * needed, _FIRST_SIZE), free // 4))
+            self._base, self._size = self.bench.allocate(size), size
+        except MemoryError:
+            raise MemoryError(
+                f"needs {needed / 2**30:.1f} GiB of memory, and {free / 2**30:.1f} GiB is free"
+            ) from None
+
+    def _fill(self, name: str) -> None:
+        operand, address = self._operands[name], self.address(name)
+        if isinstance(operand.contents, bytes):
+            self.bench.write(address, operand.contents)
+        elif operand.contents is not None:
+            count = self._extent(name) // DTYPES[operand.dtype].itemsize
+            seed = zlib.crc32(name.encode())
+            self.bench.fill(address, count, operand.dtype, seed, *operand.contents)
+
+
+def _stride(operand: Operand) -> int:
+    size = math.prod(operand.shape) * DTYPES[operand.dtype].itemsize
+    return -(-size // _ALIGNMENT) * _ALIGNMENT

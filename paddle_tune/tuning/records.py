@@ -1,0 +1,56 @@
+"""An outcome as lines of the measurement log."""
+
+from collections.abc import Iterator
+from statistics import median
+from typing import Any
+
+from paddle_tune import _core
+from paddle_tune.store import log
+from paddle_tune.tuning.job import Outcome
+
+# Dense fp8 flops of one multiprocessor in one clock, by compute capability.
+_FLOPS_PER_CLOCK = {89: 2048, 90: 8192}
+
+
+def records_of(outcome: Outcome) -> Iterator[log.Record]:
+    found, machine = outcome.findings, outcome.machine
+    common: dict[str, Any] = {
+        "cell": outcome.cell,
+        "device": machine.name,
+        "driver": machine.driver,
+        "kernel_version": machine.kernel_version,
+    }
+    for stage, samples in ("screen", found.screen), ("final", found.final):
+        for config, times in samples.items():
+            yield log.Timing(
+                **common,
+                config=config,
+                us=_brief(median(times)),
+                runs=len(times),
+                stage=stage,
+                predicted_us=_brief(found.predictions.get(config, 0)),
+            )
+    failures = found.faults | ({"": outcome.failure} if outcome.failure else {})
+    for config, (kind, message) in failures.items():
+        yield log.Failure(**common, config=config, kind=kind, message=message)
+    if found.winner is not None:
+        yield log.Winner(
+            **common,
+            config=found.winner,
+            us=_brief(found.us(found.winner)),
+            untuned_config=found.heuristic,
+            untuned_us=_brief(found.us(found.heuristic)),
+            flops=outcome.flops,
+            bytes=outcome.bytes,
+            peak_flops_per_second=_peak_flops(machine.info),
+            peak_bytes_per_second=machine.info["memory_bytes_per_second"],
+        )
+
+
+def _peak_flops(info: "_core.DeviceInfo") -> float:
+    per_clock = _FLOPS_PER_CLOCK.get(info["compute_capability"], 0)
+    return per_clock * info["processors"] * info["clock_hz"]
+
+
+def _brief(us: float) -> float:
+    return float(f"{us:.5g}")

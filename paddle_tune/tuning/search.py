@@ -1,0 +1,205 @@
+"""Finds a cell's fastest config: probe, screen, time the finalists interleaved, check the winner.
+
+The search knows neither ops nor devices. It spends by time rather than by count, and estimates
+that time from the probe, so the same timings always lead to the same steps.
+"""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from statistics import median
+from typing import NamedTuple, Protocol
+
+Samples = dict[str, list[float]]  # For each config, its microseconds a call in each round.
+
+MOST_CALLS = 48  # In one recording.
+LONG_CALL_US = 200.0  # From here on, the gap before a recording no longer matters.
+NOISE = 1.01  # The heuristic's pick stays unless it is beaten by more than this.
+
+_SCREEN_CUT, _FINAL_CUT = 1.2, 1.04  # How far behind the best a config may be, and go on.
+_FINAL_RECORDING_US = 300.0
+_RECORDING_US = 150.0  # About what the host needs to record a few calls.
+_REPLAY_US = 60.0  # About what emptying the cache adds to a replay.
+_UNSEEN_BIAS = 0.9  # Hope for a config that no earlier rung has tried.
+_FIRST_RUNG_FACTOR = 3  # What the first rung of a shape learns serves all the others.
+
+
+class Fault(NamedTuple):
+    kind: str  # As in the log: "wrong", "fault", "hang", "memory" or "error".
+    message: str
+
+
+class Runner(Protocol):
+    """Measures one cell."""
+
+    predictions: dict[str, float]  # The candidates with their predicted microseconds.
+    heuristic: str
+    faults: dict[str, Fault]  # Grows as configs fail.
+
+    def time(self, configs: Sequence[str], rounds: int, calls: int) -> Samples:
+        """Times recordings of `calls` calls, interleaved. Leaves out configs that fail."""
+
+    def check(self, config: str) -> bool:
+        """Whether the config's output is right."""
+
+
+@dataclass(frozen=True)
+class Effort:
+    screen_us: float  # The time for the screen, which decides how many candidates it sees.
+    screen_rounds: int
+    screen_recording_us: float  # The length of a recording; a longer one has less bias.
+    final_us: float  # The time for each half of the final.
+    least_final_rounds: int  # In each half; 0 for no final.
+    checks_output: bool = True
+
+
+FAST = Effort(14_000, 1, 25, 4_000, 2)
+EXHAUSTIVE = Effort(math.inf, 3, 200, 20_000, 5)
+SURVEY = Effort(math.inf, 2, 150, 0, 0, checks_output=False)
+
+
+@dataclass(frozen=True)
+class Hints:
+    """What the earlier rungs of a shape have shown."""
+
+    leaders: tuple[str, ...] = ()  # The best of the last rung.
+    bias: Mapping[str, float] = field(default_factory=dict)  # Measured over predicted time.
+
+
+@dataclass
+class Findings:
+    heuristic: str = ""
+    predictions: dict[str, float] = field(default_factory=dict)
+    screen: Samples = field(default_factory=dict)
+    final: Samples = field(default_factory=dict)
+    faults: dict[str, Fault] = field(default_factory=dict)
+    winner: str | None = None
+
+    def us(self, config: str) -> float:
+        """The best estimate of a config's time, or 0 if there is none."""
+        return median(self.final.get(config) or self.screen.get(config) or [0.0])
+
+    def hints(self, earlier: Hints) -> Hints:
+        ratios = {
+            config: median(times) / self.predictions[config]
+            for config, times in self.screen.items()
+            if self.predictions.get(config)
+        }
+        if not ratios:
+            return earlier
+        # A rung's ratios share a factor of their own. Configs seen before reveal it.
+        shared = [ratios[config] / earlier.bias[config] for config in ratios.keys() & earlier.bias]
+        factor = median(shared or ratios.values())
+        bias = {**earlier.bias, **{config: ratio / factor for config, ratio in ratios.items()}}
+        return Hints(tuple(_ranked(self.final or self.screen)[:3]), bias)
+
+
+def search(runner: Runner, effort: Effort, hints: Hints) -> Findings:
+    found = Findings(runner.heuristic, dict(runner.predictions), faults=runner.faults)
+    waiting = _most_promising_first(runner, hints)
+    while found.winner is None and (waiting := _sound(runner, waiting)):
+        found.screen |= _screen(runner, waiting, effort, hints)
+        found.winner = _choose(runner, found, effort)
+        waiting = [config for config in waiting if config not in found.screen]
+    return found
+
+
+def _most_promising_first(runner: Runner, hints: Hints) -> list[str]:
+    predicted = runner.predictions
+    by_model = sorted(predicted, key=predicted.__getitem__)
+    corrected = sorted(
+        predicted, key=lambda config: predicted[config] * hints.bias.get(config, _UNSEEN_BIAS)
+    )
+    leaders = [config for config in hints.leaders if config in predicted]
+    return list(dict.fromkeys([runner.heuristic, *leaders, *by_model[:2], *corrected]))
+
+
+def _screen(runner: Runner, configs: list[str], effort: Effort, hints: Hints) -> Samples:
+    probe = runner.time(configs[:1], rounds=1, calls=1)
+    if not probe:
+        return {}
+    us = _best(probe)
+    calls = _calls(us, effort.screen_recording_us, least=3)
+    budget = effort.screen_us * (1 if hints.bias else _FIRST_RUNG_FACTOR)
+    affordable = budget / max(_RECORDING_US, _REPLAY_US + calls * us)
+    count = int(min(max(affordable, 9), len(configs)))
+    return runner.time(configs[:count], effort.screen_rounds, calls)
+
+
+def _choose(runner: Runner, found: Findings, effort: Effort) -> str | None:
+    """A wrong config may have pushed right ones out of the final, so that is then run again."""
+    while screened := {config: found.screen[config] for config in _sound(runner, found.screen)}:
+        if effort.least_final_rounds and len(screened) > 1:
+            pick = _final(runner, screened, effort, found.final)
+        else:
+            pick = _ranked(screened)[0]
+        if pick is not None and (not effort.checks_output or runner.check(pick)):
+            return pick
+    return None
+
+
+def _final(runner: Runner, screened: Samples, effort: Effort, samples: Samples) -> str | None:
+    """Leaves its timings in `samples`."""
+    us = _best(screened)
+    calls = final_calls(us)
+    affordable = effort.final_us / (_REPLAY_US + calls * us)  # Replays in each half.
+
+    def run(configs: list[str]) -> Samples:
+        configs = _sound(runner, dict.fromkeys([*configs, runner.heuristic]))
+        rounds = max(effort.least_final_rounds, min(int(affordable / max(len(configs), 1)), 8))
+        timed = runner.time(configs, rounds, calls)
+        for config, times in timed.items():
+            samples.setdefault(config, []).extend(times)
+        return {config: samples[config] for config in timed}
+
+    samples.clear()
+    places = min(max(int(affordable / 2), 5), 8)
+    standing = run(_within(screened, _SCREEN_CUT)[:places])
+    if standing:
+        standing = run(_within(standing, _FINAL_CUT)[: places // 2 + 1])
+    if not standing:
+        return None
+    challenger = _ranked(standing)[0]
+    if runner.heuristic not in standing:
+        return challenger
+    gains = _gains(standing, runner.heuristic, challenger)
+    if median(gains) > NOISE and min(gains) <= 1:  # Ahead, but not in every round: look again.
+        standing = run([challenger])
+        if not {challenger, runner.heuristic} <= standing.keys():
+            return None
+        gains = _gains(standing, runner.heuristic, challenger)
+    clearly_ahead = median(gains) > NOISE and gains[len(gains) // 4] > 1
+    return challenger if clearly_ahead else runner.heuristic
+
+
+def _gains(samples: Samples, holder: str, challenger: str) -> list[float]:
+    """Ratios within each round, which cancel a drifting clock; smallest first."""
+    return sorted(old / new for old, new in zip(samples[holder], samples[challenger], strict=True))
+
+
+def final_calls(us: float) -> int:
+    """The calls in a recording that is long enough for its own launch not to matter."""
+    return _calls(us, _FINAL_RECORDING_US, least=8)
+
+
+def _calls(us: float, recording_us: float, least: int) -> int:
+    if us >= LONG_CALL_US:
+        return 1
+    return min(max(round(recording_us / us), least), MOST_CALLS)
+
+
+def _sound(runner: Runner, configs: Iterable[str]) -> list[str]:
+    return [config for config in configs if config not in runner.faults]
+
+
+def _ranked(samples: Samples) -> list[str]:
+    return sorted(samples, key=lambda config: median(samples[config]))
+
+
+def _best(samples: Samples) -> float:
+    return min(map(median, samples.values()))
+
+
+def _within(samples: Samples, factor: float) -> list[str]:
+    limit = factor * _best(samples)
+    return [config for config in _ranked(samples) if median(samples[config]) <= limit]

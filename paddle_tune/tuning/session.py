@@ -1,0 +1,144 @@
+"""One run of the tuner: what is left to do, the workers that do it, and the saving."""
+
+import math
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, field
+
+from paddle_tune import _core
+from paddle_tune.errors import InputError, excerpt
+from paddle_tune.store import config_file, files, log
+from paddle_tune.store.cell import Cell
+from paddle_tune.store.files import StrPath
+from paddle_tune.tuning.job import Machine, Outcome, Settings, Worker
+from paddle_tune.tuning.local_worker import LocalWorker
+from paddle_tune.tuning.records import records_of
+from paddle_tune.tuning.schedule import Schedule
+from paddle_tune.tuning.search import Fault
+
+Notify = Callable[[str], None]
+
+
+@dataclass
+class Summary:
+    results: list[log.Winner] = field(default_factory=list)
+    failed: list[tuple[Cell, Fault]] = field(default_factory=list)  # Cells with no winner.
+    failed_configs: int = 0
+    already_tuned: int = 0
+    unfinished: int = 0  # Cells that the budget did not reach.
+
+
+def print_notice(message: str) -> None:
+    print(message, file=sys.stderr)
+
+
+def resolve_device(choice: str = "auto", notify: Notify = print_notice) -> list[int]:
+    """Every visible GPU, or the CPU."""
+    if choice not in ("auto", "gpu", "cpu"):
+        raise InputError(f"the device is {excerpt(choice)}; use auto, gpu or cpu")
+    if choice != "cpu":
+        if gpus := list(range(_core.gpu_count())):
+            return gpus
+        if choice == "gpu":
+            raise RuntimeError(f"there is no GPU to tune on: {_core.why_no_gpu()}")
+        notify(f"no GPU ({_core.why_no_gpu()}), so tuning the CPU kernels")
+    return [_core.CPU]
+
+
+@contextmanager
+def local_workers(devices: Iterable[int]) -> Iterator[list[Worker]]:
+    with ExitStack() as stack:
+        yield [stack.enter_context(closing(LocalWorker(device))) for device in devices]
+
+
+def deadline_in(budget: float | None) -> float:
+    return math.inf if budget is None else time.monotonic() + budget
+
+
+def most_valuable_first(cells: Iterable[Cell]) -> list[Cell]:
+    """A server spends most steps on few tokens, where tuning also gains most and costs least."""
+    return sorted(cells, key=lambda cell: (cell.m, -cell.n * cell.k, cell.op, cell.n))
+
+
+def untuned(cells: Iterable[Cell], output: StrPath, machine: Machine) -> list[Cell]:
+    """The cells for which the file has no entry that this device could use."""
+    configs = config_file.read(output, missing_ok=True).configs.get(machine.name, {})
+    return [
+        cell
+        for cell in cells
+        if cell not in configs
+        or _core.why_unsupported(cell.op, cell.n, cell.k, machine.info)
+        or _core.why_unusable(*cell, machine.info, configs[cell])
+    ]
+
+
+@dataclass
+class Session:
+    workers: Sequence[Worker]
+    settings: Settings = field(default_factory=Settings)
+    deadline: float = math.inf  # By time.monotonic().
+    progress: bool = False
+    notify: Notify = print_notice
+
+    def tune(self, cells: Iterable[Cell], output: StrPath, *, force: bool = False) -> Summary:
+        """Tunes each cell once for each device model, and saves every winner at once."""
+        cells = most_valuable_first(set(cells))
+        machines = {worker.machine.name: worker.machine for worker in self.workers}
+        left = {
+            name: cells if force else untuned(cells, output, machine)
+            for name, machine in machines.items()
+        }
+        summary = Summary()
+        if any(left.values()):  # A complete file may well be read-only.
+            summary = self._measure(left, log.path_for(output), config_file.Writer(output))
+        summary.already_tuned = sum(len(cells) - len(each) for each in left.values())
+        return summary
+
+    def collect(self, cells: Iterable[Cell], log_path: StrPath) -> Summary:
+        """Only measures and logs."""
+        cells = list(dict.fromkeys(cells))
+        return self._measure({worker.machine.name: cells for worker in self.workers}, log_path)
+
+    def _measure(
+        self,
+        cells: dict[str, list[Cell]],
+        log_path: StrPath,
+        writer: config_file.Writer | None = None,
+    ) -> Summary:
+        from tqdm import tqdm  # Workers import this package too, and should start quickly.
+
+        files.check_writable(log_path)
+        summary, schedule = Summary(), Schedule(cells, self.settings)
+        total = sum(map(len, cells.values()))
+        undescribed = {worker.machine.name: worker.machine.info for worker in self.workers}
+
+        def notify(message: str) -> None:
+            with tqdm.external_write_mode(sys.stderr):
+                self.notify(message)
+
+        with (
+            tqdm(total=total, unit="cell", disable=not self.progress, mininterval=0.5) as bar,
+            closing(schedule.run(self.workers, self.deadline, notify)) as outcomes,
+        ):
+            for outcome in outcomes:
+                name, records = outcome.machine.name, list(records_of(outcome))
+                # The log comes first: a rerun would not bring back the timings of a saved cell.
+                log.append(log_path, records, device_info=undescribed.pop(name, None))
+                if writer and (winner := outcome.findings.winner):
+                    writer.save([config_file.Entry(outcome.cell, name, winner)])
+                summary.results += [each for each in records if isinstance(each, log.Winner)]
+                _note_trouble(outcome, summary, notify)
+                bar.update()
+        summary.unfinished = sum(map(len, schedule.queues.values()))
+        return summary
+
+
+def _note_trouble(outcome: Outcome, summary: Summary, notify: Notify) -> None:
+    summary.failed_configs += len(outcome.findings.faults)
+    if outcome.notice:
+        notify(f"warning: {outcome.notice}")
+    if outcome.failure:
+        summary.failed.append((outcome.cell, outcome.failure))
+        notify(f"skipped {outcome.cell.key}: {outcome.failure.message}")

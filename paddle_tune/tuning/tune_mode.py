@@ -1,0 +1,60 @@
+"""Tuning one cell in the middle of a program, as FLAGS_fastdeploy_op_configs=tune asks."""
+
+import atexit
+import os
+import threading
+import warnings
+
+from paddle_tune import runtime
+from paddle_tune.store import config_file
+from paddle_tune.store.cell import Cell, bucket
+from paddle_tune.store.files import StrPath
+from paddle_tune.tuning.job import Settings
+from paddle_tune.tuning.local_worker import LocalWorker
+from paddle_tune.tuning.session import Session
+
+_lock = threading.Lock()
+# Starting a worker takes far longer than a cell, so it stays. A forked child starts its own.
+_workers: dict[tuple[int, int], LocalWorker] = {}
+_failed: set[tuple[Cell, int]] = set()
+
+
+def tune_cell(
+    op: str, m: int, n: int, k: int, device: int, output: StrPath, dtype: str = "bfloat16"
+) -> None:
+    """Tunes M's bucket unless the file has it, and puts the entry in the running table."""
+    cell = Cell(op, bucket(m), n, k)
+    with _lock:
+        if (cell, device) in _failed:
+            return
+        worker = _worker_for(device)
+        session = Session([worker], Settings(dtype), notify=lambda message: None)
+        try:
+            summary = session.tune([cell], output)
+        finally:
+            worker.release_memory()
+        if summary.failed:
+            _failed.add((cell, device))
+            reason = summary.failed[0][1].message
+            warnings.warn(f"cannot tune {cell.key}, so using the heuristic: {reason}", stacklevel=2)
+            return
+        name = worker.machine.name
+        if summary.results:
+            config = summary.results[0].config
+        else:
+            config = config_file.read(output).configs[name][cell]
+        runtime.add_entry(cell.key, name, config)
+
+
+def _worker_for(device: int) -> LocalWorker:
+    key = os.getpid(), device
+    if key not in _workers or _workers[key].closed:
+        _workers[key] = LocalWorker(device)
+    return _workers[key]
+
+
+@atexit.register
+def _close_workers() -> None:
+    for (owner, _), worker in _workers.items():
+        if owner == os.getpid():
+            worker.close()

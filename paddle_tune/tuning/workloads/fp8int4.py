@@ -1,0 +1,94 @@
+"""The fp8 x int4 GEMM, in every variant."""
+
+from collections.abc import Mapping
+
+import numpy as np
+from numpy.typing import NDArray
+
+from paddle_tune import _core
+from paddle_tune.store.cell import Cell
+from paddle_tune.tuning.workloads.numbers import E4M3, ERROR_BOUNDS, widen_e4m3
+from paddle_tune.tuning.workloads.protocol import (
+    OUT,
+    CoreWorkload,
+    Indices,
+    Launch,
+    Operand,
+    ReadRows,
+)
+
+_FAST_ACCUM_BOUND = 1e-2
+_LARGEST_WORKSPACE = 64 * 2**20
+_ATOM = 16  # The packed layout's side: see csrc/fp8int4/layout.h.
+_NIBBLE_WEIGHTS = np.array([0, -1, 1, -2, 2, -3, 3, -4, 4, -5, 5, -6, 6, -7, 7, -8], np.float64)
+
+
+class Fp8Int4(CoreWorkload):
+    def __init__(self, cell: Cell, dtype: str) -> None:
+        super().__init__(cell)
+        variant = cell.op.split(".")[1:]
+        self._dtype = dtype
+        self._groupsize = next((int(part[1:]) for part in variant if part[0] == "g"), 0)
+        self._groups = -(-cell.k // self._groupsize) if self._groupsize else 1
+        self._zero_points = "zeros" in variant
+        self._fast_accum = "fast" in variant
+        _, m, n, k = cell
+        self.flops = 2.0 * m * n * k
+        self.bytes = m * k + n * k / 2 + 2 * n * self._groups * (1 + self._zero_points) + 2 * m * n
+        self.tolerance = _FAST_ACCUM_BOUND if self._fast_accum else ERROR_BOUNDS[dtype]
+
+    def operands(self) -> dict[str, Operand]:
+        _, m, n, k = self.cell
+        per_scale = (self._groups, n) if self._groupsize else (n,)
+        operands = {
+            "weight": Operand("int8", (n // 2, k), is_weight=True),
+            "scale": Operand("float16", per_scale, (0.005, 0.02), is_weight=True),
+            "x": Operand(E4M3, (m, k)),
+            OUT: Operand(self._dtype, (m, n), None),
+        }
+        if self._zero_points:
+            operands["zero_points"] = Operand("float16", per_scale, (-0.03, 0.03), is_weight=True)
+            operands["workspace"] = Operand("int8", (_LARGEST_WORKSPACE,), None)
+        return operands
+
+    def bind(self, tensors: Mapping[str, _core.Tensor], stream: int) -> Launch:
+        x, weight, scale, out = (tensors[name] for name in ("x", "weight", "scale", OUT))
+        zero_points, workspace = tensors.get("zero_points"), tensors.get("workspace")
+        return lambda config: _core.fp8int4_gemm(
+            x,
+            weight,
+            scale,
+            out,
+            zero_points=zero_points,
+            groupsize=self._groupsize or -1,
+            fast_accum=self._fast_accum,
+            config=config,
+            workspace=workspace,
+            stream=stream,
+        )
+
+    def live_rows(self) -> list[range]:
+        return [range(self.cell.m)]
+
+    def reference(self, read: ReadRows, rows: Indices, columns: Indices) -> NDArray[np.float64]:
+        weights = self._integer_weights(read, columns) * self._along_k(read, "scale", columns)
+        if self._zero_points:
+            weights += self._along_k(read, "zero_points", columns)
+        return widen_e4m3(read("x", rows)) @ weights.T
+
+    def _integer_weights(self, read: ReadRows, columns: Indices) -> NDArray[np.float64]:
+        k = self.cell.k
+        strips, strip_of_column = np.unique(columns // _ATOM, return_inverse=True)
+        packed = read("weight", strips, k * _ATOM // 2).view(np.uint8)
+        atoms = packed.reshape(len(strips), k // _ATOM, _ATOM // 2, _ATOM)
+        pairs = atoms[strip_of_column, :, columns % _ATOM // 2].reshape(len(columns), k)
+        shifts = (columns % 2 * 4).astype(np.uint8)[:, None]
+        weights: NDArray[np.float64] = _NIBBLE_WEIGHTS.take(pairs >> shifts & 15)
+        return weights
+
+    def _along_k(self, read: ReadRows, name: str, columns: Indices) -> NDArray[np.float64]:
+        values = read(name, [0], self._groups * self.cell.n).reshape(self._groups, -1)
+        by_group = values[:, columns].T.astype(np.float64)
+        if not self._groupsize:
+            return by_group
+        return by_group.repeat(self._groupsize, axis=1)[:, : self.cell.k]

@@ -1,0 +1,76 @@
+"""All that the tuner knows of an op."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from paddle_tune import _core
+from paddle_tune.store.cell import LADDER, Cell
+
+Indices = NDArray[np.int64]
+Launch = Callable[[str], None]  # Makes one call with the given config.
+
+OUT = "out"  # The operand that is checked: 16-bit floats, with rows of its last dimension.
+
+
+@dataclass(frozen=True)
+class Operand:
+    dtype: str
+    shape: tuple[int, ...]
+    # Random values in this range (e4m3 and int8 have their own), these bytes, or left as found.
+    contents: tuple[float, float] | bytes | None = (0.0, 0.0)
+    is_weight: bool = False  # Has several copies, so that each timed call reads it from memory.
+
+
+class ReadRows(Protocol):
+    def __call__(self, name: str, rows: Sequence[int] | Indices, width: int = 0) -> NDArray[Any]:
+        """Rows of an operand, seen as a matrix of this width (by default its last dimension)."""
+
+
+class Workload(Protocol):
+    """One cell of one op."""
+
+    @property
+    def flops(self) -> float: ...
+    @property
+    def bytes(self) -> float: ...
+    @property
+    def largest_usual_m(self) -> int:
+        """Where the ladder ends unless the user asks for more."""
+
+    @property
+    def tolerance(self) -> float:
+        """The largest relative error allowed, in the Frobenius norm."""
+
+    def candidates(self, device: int) -> dict[str, float]:
+        """The predicted microseconds of each config, best first."""
+
+    def heuristic(self, device: int) -> str: ...
+    def operands(self) -> dict[str, Operand]: ...
+    def bind(self, tensors: Mapping[str, _core.Tensor], stream: int) -> Launch: ...
+    def live_rows(self) -> list[range]:
+        """The rows of the output that a call must write."""
+
+    def reference(self, read: ReadRows, rows: Indices, columns: Indices) -> NDArray[np.float64]:
+        """The exact output at these live rows and columns."""
+
+
+Describe = Callable[[Cell, str], Workload]  # From a cell and the dtype of the output.
+
+
+class CoreWorkload:
+    """The part of a workload that the core answers for each of its own ops."""
+
+    largest_usual_m = LADDER[-1]
+
+    def __init__(self, cell: Cell) -> None:
+        self.cell = cell
+
+    def candidates(self, device: int) -> dict[str, float]:
+        return dict(_core.candidates(*self.cell, device))
+
+    def heuristic(self, device: int) -> str:
+        return _core.heuristic(*self.cell, device)
