@@ -2,11 +2,15 @@
 
 from paddle_tune.errors import InputError, excerpt
 from paddle_tune.store.cell import Cell
+from paddle_tune.tuning.workloads.fp8_block import Contiguous, Dense, Masked
 from paddle_tune.tuning.workloads.fp8int4 import Fp8Int4
 from paddle_tune.tuning.workloads.protocol import Describe, Workload
 
 _BY_NAME: dict[str, Describe] = {
     "scaled_gemm_f8_i4_f16": Fp8Int4,
+    "fp8_gemm": Dense,
+    "fp8_grouped_contiguous": Contiguous,
+    "fp8_grouped_masked": Masked,
 }
 
 

@@ -1,0 +1,196 @@
+"""The block-scaled fp8 GEMM in its three layouts, with skewed routing and some empty experts."""
+
+from collections.abc import Mapping
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from paddle_tune import _core
+from paddle_tune.store.cell import Cell
+from paddle_tune.tuning.workloads.numbers import E4M3, ERROR_BOUNDS, widen_e4m3
+from paddle_tune.tuning.workloads.protocol import (
+    OUT,
+    CoreWorkload,
+    Indices,
+    Launch,
+    Operand,
+    ReadRows,
+)
+
+_BLOCK = 128
+_SCALES = (0.01, 0.03)
+_LARGEST_USUAL_ROWS = 2**19  # Of all experts together.
+_LARGEST_USUAL_HINT = 1024
+# FastDeploy gives this hint at every decode step, when an expert really has a few rows.
+_DECODE_HINT, _DECODE_ROWS = 128, 16
+
+
+def skewed_counts(rows: int, groups: int) -> list[int]:
+    """Rows for each expert. The busiest gets a few times the mean, and an eighth get none."""
+    chance = np.random.default_rng(groups)
+    shares = chance.gamma(2.0, size=groups)
+    shares[: (groups + 4) // 8] = 0
+    chance.shuffle(shares)
+    ends = np.rint(shares.cumsum() / shares.sum() * rows).astype(np.int64)
+    return [int(count) for count in np.diff(ends, prepend=0)]
+
+
+class Dense(CoreWorkload):
+    """The grouped layouts differ from it in where each expert's rows lie."""
+
+    tolerance = ERROR_BOUNDS["bfloat16"]
+
+    def __init__(self, cell: Cell, dtype: str) -> None:
+        """The output is bfloat16, whatever the dtype."""
+        super().__init__(cell)
+        self._groups = int(cell.op.partition(".e")[2] or 1)
+        self._n_blocks, self._k_blocks = -(-cell.n // _BLOCK), -(-cell.k // _BLOCK)
+
+    @cached_property
+    def _spans(self) -> list[range]:
+        """Each expert's rows of the output, seen as a matrix."""
+        return [range(self.cell.m)]
+
+    def _row_shape(self) -> tuple[int, ...]:
+        return (self.cell.m,)
+
+    def _group_shape(self) -> tuple[int, ...]:
+        return ()
+
+    @property
+    def flops(self) -> float:
+        return 2.0 * sum(map(len, self._spans)) * self.cell.n * self.cell.k
+
+    @property
+    def bytes(self) -> float:
+        n, k, live = self.cell.n, self.cell.k, self.live_rows()
+        return len(live) * n * k + sum(map(len, live)) * (k + 4 * self._k_blocks + 2 * n)
+
+    def live_rows(self) -> list[range]:
+        return [span for span in self._spans if span]
+
+    def operands(self) -> dict[str, Operand]:
+        rows, groups, n, k = self._row_shape(), self._group_shape(), self.cell.n, self.cell.k
+        blocks = self._n_blocks, self._k_blocks
+        return {
+            "rhs": Operand(E4M3, (*groups, n, k), is_weight=True),
+            "rhs_scales": Operand("float32", (*groups, *blocks), _SCALES, is_weight=True),
+            "lhs": Operand(E4M3, (*rows, k)),
+            # Column-major with its rows rounded up to 4, as servers pass it.
+            "lhs_scales": Operand(
+                "float32", (*rows[:-1], self._k_blocks, -(-rows[-1] // 4) * 4), _SCALES
+            ),
+            OUT: Operand("bfloat16", (*rows, n), None),
+        }
+
+    def bind(self, tensors: Mapping[str, _core.Tensor], stream: int) -> Launch:
+        matrices = self._matrices(tensors)
+        return lambda config: _core.fp8_gemm(*matrices, config=config, stream=stream)
+
+    def _matrices(
+        self, tensors: Mapping[str, _core.Tensor]
+    ) -> tuple[_core.Tensor, _core.Tensor, _core.Tensor, _core.Tensor, _core.Tensor]:
+        stored, rows = tensors["lhs_scales"], self._row_shape()
+        strides = (*stored.strides[:-2], 1, stored.shape[-1])
+        shape = (*rows, self._k_blocks)
+        scales = _core.Tensor(stored.pointer, stored.dtype, shape, strides, stored.device)
+        return tensors["lhs"], scales, tensors["rhs"], tensors["rhs_scales"], tensors[OUT]
+
+    def reference(self, read: ReadRows, rows: Indices, columns: Indices) -> NDArray[np.float64]:
+        experts = np.array(
+            [next(e for e, s in enumerate(self._spans) if int(r) in s) for r in rows]
+        )
+        lhs = widen_e4m3(read("lhs", rows)) * self._along_k(self._lhs_scales(read, rows))
+        out = np.empty((len(rows), len(columns)))
+        for expert in np.unique(experts):
+            scales = read("rhs_scales", [expert], self._n_blocks * self._k_blocks)
+            scales = scales.reshape(self._n_blocks, -1)[columns // _BLOCK]
+            rhs = widen_e4m3(read("rhs", expert * self.cell.n + columns)) * self._along_k(scales)
+            out[experts == expert] = lhs[experts == expert] @ rhs.T
+        return out
+
+    def _lhs_scales(self, read: ReadRows, rows: Indices) -> NDArray[np.float32]:
+        padded_rows = self.operands()["lhs_scales"].shape[-1]
+        group, row = np.divmod(rows[:, None], self._row_shape()[-1])
+        elements = (group * self._k_blocks + np.arange(self._k_blocks)) * padded_rows + row
+        return read("lhs_scales", elements.ravel(), 1).reshape(elements.shape)
+
+    def _along_k(self, scales: NDArray[np.float32]) -> NDArray[np.float64]:
+        return scales.astype(np.float64).repeat(_BLOCK, axis=1)[:, : self.cell.k]
+
+
+class Contiguous(Dense):
+    """M is the rows of lhs, padding included, over the number of experts."""
+
+    @property
+    def largest_usual_m(self) -> int:
+        return max(_LARGEST_USUAL_ROWS // self._groups, 2 * _BLOCK)
+
+    @cached_property
+    def _spans(self) -> list[range]:
+        m, (total,) = self.cell.m, self._row_shape()
+        tokens = max(m - _BLOCK // 2, -(-m // 8)) * self._groups  # The rest is padding.
+        spans, start = [], 0
+        for count in skewed_counts(tokens, self._groups):
+            spans.append(range(total)[start : start + count])
+            start += -(-count // _BLOCK) * _BLOCK
+        return spans
+
+    def _row_shape(self) -> tuple[int, ...]:
+        return (self.cell.m * self._groups,)
+
+    def _group_shape(self) -> tuple[int, ...]:
+        return (self._groups,)
+
+    @cached_property
+    def _m_indices(self) -> Operand:
+        indices = np.full(self._row_shape(), -1, np.int32)
+        for expert, span in enumerate(self._spans):
+            indices[span.start : span.stop] = expert
+        return Operand("int32", indices.shape, indices.tobytes())
+
+    def operands(self) -> dict[str, Operand]:
+        return super().operands() | {"m_indices": self._m_indices}
+
+    def bind(self, tensors: Mapping[str, _core.Tensor], stream: int) -> Launch:
+        matrices, m_indices = self._matrices(tensors), tensors["m_indices"]
+        return lambda config: _core.fp8_grouped_gemm_contiguous(
+            *matrices, m_indices, config=config, stream=stream
+        )
+
+
+class Masked(Dense):
+    """M is the caller's hint, expected_m."""
+
+    @property
+    def largest_usual_m(self) -> int:
+        return _LARGEST_USUAL_HINT
+
+    @cached_property
+    def _counts(self) -> list[int]:
+        mean = _DECODE_ROWS if self.cell.m == _DECODE_HINT else self.cell.m
+        return skewed_counts(mean * self._groups, self._groups)
+
+    @cached_property
+    def _spans(self) -> list[range]:
+        room = self._row_shape()[-1]
+        return [range(e * room, e * room + count) for e, count in enumerate(self._counts)]
+
+    def _row_shape(self) -> tuple[int, ...]:
+        return self._groups, max(self.cell.m, *self._counts)
+
+    def _group_shape(self) -> tuple[int, ...]:
+        return (self._groups,)
+
+    def operands(self) -> dict[str, Operand]:
+        masked_m = np.array(self._counts, np.int32)
+        return super().operands() | {
+            "masked_m": Operand("int32", (self._groups,), masked_m.tobytes())
+        }
+
+    def bind(self, tensors: Mapping[str, _core.Tensor], stream: int) -> Launch:
+        matrices, masked_m = self._matrices(tensors), tensors["masked_m"]
+        return lambda config: _core.fp8_grouped_gemm_masked(
+            *matrices, masked_m, self.cell.m, config=config, stream=stream
+        )
