@@ -9,6 +9,7 @@ from typing import Any
 
 from paddle_tune import _core, ops, runtime
 from paddle_tune.ops import _arguments as checked
+from paddle_tune.ops import _fp8int4
 from paddle_tune.ops._fp8_block import Scaled
 from paddle_tune.ops._paddle import Tensor, paddle, traced_whole
 
@@ -49,44 +50,32 @@ def scaled_gemm_f8_i4_f16(
     channel (groupsize 0 or -1), zero_points is ignored.
     """
     checked.tensor("y", y)
-    grouped = checked.integer("groupsize", groupsize) > 0
-    n = 2 * y.shape[0] if grouped and y.ndim == 2 else 0
-    if zero_points is not None:
-        zero_points = _as_meant("zero_points", zero_points, n) if grouped else None
-    return ops.fp8int4_gemm(
-        x,
-        y,
-        _as_meant("scale", scale, n),
-        zero_points=zero_points,
-        bias=bias,
-        groupsize=groupsize,
-        out_scale=out_scale,
-        out_dtype=out_dtype,
+    if checked.integer("groupsize", groupsize) > 0:
+        scale = _in_rows(checked.tensor("scale", scale), y)
+        if zero_points is not None:
+            zero_points = _in_rows(checked.tensor("zero_points", zero_points), y)
+    else:
+        zero_points = None
+    return _fp8int4.gemm(
+        x, y, scale, zero_points, bias, None, groupsize, out_scale, out_dtype, float16_bits=True
     )
 
 
-def _as_meant(name: str, values: Tensor, row_length: int) -> Tensor:
-    """Scales or zero points under their real dtype and, if they are flat groups, in rows."""
-    if checked.tensor(name, values).dtype == paddle.bfloat16:
-        values = _retagged(values, paddle.float16)
-    if row_length > 0 and values.ndim == 1 and values.shape[0] % row_length == 0:
-        values = values.reshape([values.shape[0] // row_length, row_length])
+def _in_rows(values: Tensor, weight: Tensor) -> Tensor:
+    """Flat values as one row a group. What does not fit is left for the op to name."""
+    n = 2 * weight.shape[0] if weight.ndim == 2 else 0
+    if n > 0 and values.ndim == 1 and values.shape[0] % n == 0:
+        return values.reshape([values.shape[0] // n, n])
     return values
 
 
-def _retagged(values: Tensor, dtype: Any) -> Tensor:
-    return paddle._C_ops.view_dtype(values, dtype)  # paddle.view refuses to be traced.
-
-
-@traced_whole
 def scaled_gemm_f8_i4_f16_weight_quantize(
     input: Tensor, groupsize: int = -1, scale_dtype: Any = "float16"
 ) -> list[Tensor]:
     """Weights [K,N] to [y, scale]. The scale is flat, and its bits are always float16's."""
     tag = checked.dtype_name("scale_dtype", scale_dtype, _HALF_DTYPES)
     weight, scale = ops.quantize_int4(checked.tensor("input", input), groupsize, "float16")
-    scale = scale.flatten()
-    return [weight, _retagged(scale, paddle.bfloat16) if tag == "bfloat16" else scale]
+    return [weight, paddle.view(scale.flatten(), tag)]
 
 
 def tune_scaled_gemm_f8_i4_f16(

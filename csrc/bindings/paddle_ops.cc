@@ -84,14 +84,24 @@ fp8int4::Operands fp8int4_operands(const Input& x, const Input& weight, const In
           view(bias), view(x_scale), groupsize};
 }
 
+// FastDeploy tags float16 scales as bfloat16, and a static program has no way to retag a tensor.
+void read_scales_as_float16(fp8int4::Operands& operands) {
+  const auto retag = [](Tensor& tensor) {
+    if (tensor.dtype == DType::kBFloat16) tensor.dtype = DType::kFloat16;
+  };
+  retag(operands.scale);
+  if (operands.zero_points) retag(*operands.zero_points);
+}
+
 Tensors fp8int4_gemm(const paddle::Tensor& x, const paddle::Tensor& weight,
                      const paddle::Tensor& scale, const optional<paddle::Tensor>& zero_points,
                      const optional<paddle::Tensor>& bias, const optional<paddle::Tensor>& x_scale,
                      int groupsize, const std::string& out_dtype, float out_scale, bool fast_accum,
-                     const std::string& config) {
+                     const std::string& config, bool float16_bits) {
   auto operands = fp8int4_operands(x, weight, scale, zero_points, bias, x_scale, groupsize);
   operands.out_scale = out_scale;
   operands.fast_accum = fast_accum;
+  if (float16_bits) read_scales_as_float16(operands);
   const paddle::Tensor out = empty(fp8int4::output_shape(operands), paddle_dtype(out_dtype), x);
   // Paddle reuses freed memory in stream order, so this may go while the kernel is still queued.
   paddle::Tensor workspace;
@@ -114,9 +124,11 @@ std::vector<Sizes> fp8int4_gemm_shapes(const Sizes& x, const Sizes& weight, cons
 DataTypes fp8int4_gemm_dtypes(const DataType& x, const DataType& weight, const DataType& scale,
                               const optional<DataType>& zero_points, const optional<DataType>& bias,
                               const optional<DataType>& x_scale, int groupsize,
-                              const std::string& out_dtype) {
-  fp8int4::check_dtypes(fp8int4_operands(x, weight, scale, zero_points, bias, x_scale, groupsize),
-                        dtype_named(out_dtype));
+                              const std::string& out_dtype, float, bool, const std::string&,
+                              bool float16_bits) {
+  auto operands = fp8int4_operands(x, weight, scale, zero_points, bias, x_scale, groupsize);
+  if (float16_bits) read_scales_as_float16(operands);
+  fp8int4::check_dtypes(operands, dtype_named(out_dtype));
   return {paddle_dtype(out_dtype)};
 }
 
@@ -209,7 +221,7 @@ PD_BUILD_OP(paddle_tune_fp8int4_gemm)
     .Inputs({"x", "weight", "scale", paddle::Optional("zero_points"), paddle::Optional("bias"),
              paddle::Optional("x_scale")})
     .Attrs({"groupsize: int", "out_dtype: std::string", "out_scale: float", "fast_accum: bool",
-            "config: std::string"})
+            "config: std::string", "float16_bits: bool"})
     .Outputs({"out"})
     .SetKernelFn(KERNEL(fp8int4_gemm))
     .SetInferShapeFn(SHAPES(fp8int4_gemm_shapes))

@@ -30,6 +30,27 @@ def fp8int4_gemm(
     scale is [N], or [ceil(K/groupsize),N] like zero_points; x_scale has one float32 a token.
     `fast_accum` trades accuracy for speed, per channel. `config` forces one config by its text.
     """
+    return gemm(
+        *(x, weight, scale, zero_points, bias, x_scale),
+        *(groupsize, out_scale, out_dtype, fast_accum, config),
+    )
+
+
+def gemm(
+    x: Tensor,
+    weight: Tensor,
+    scale: Tensor,
+    zero_points: Tensor | None,
+    bias: Tensor | None,
+    x_scale: Tensor | None,
+    groupsize: int,
+    out_scale: float | Tensor,
+    out_dtype: Any,
+    fast_accum: bool = False,
+    config: str | None = None,
+    float16_bits: bool = False,
+) -> Tensor:
+    """With `float16_bits`, a scale or zero_points that is tagged bfloat16 is read as float16."""
     tensors = (
         checked.tensor("x", x),
         checked.tensor("weight", weight),
@@ -47,6 +68,5 @@ def fp8int4_gemm(
         op = _core.fp8int4_op(groupsize, zero_points is not None, fast_accum)
         half_n, k = weight.shape
         tune_if_new(op, math.prod(x.shape[:-1]), 2 * half_n, k, x, out_dtype)
-    return call(
-        "paddle_tune_fp8int4_gemm", *tensors, groupsize, out_dtype, out_scale, fast_accum, config
-    )[0]
+    attributes = (groupsize, out_dtype, out_scale, fast_accum, config, float16_bits)
+    return call("paddle_tune_fp8int4_gemm", *tensors, *attributes)[0]

@@ -1,0 +1,154 @@
+"""The block-scaled GEMMs as in-place Paddle ops, under our names and DeepGEMM's."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+import reference
+from paddle_tensors import array, paddle, tensor, tensors
+from reference import ERROR_BOUND, poisoned, random_block_lhs, random_block_rhs, relative_error
+
+from paddle_tune import fastdeploy, ops
+from paddle_tune.ops import _fp8_block
+
+N, K = 144, 448
+
+
+def close(out, expected):
+    return relative_error(out, expected) < ERROR_BOUND["bfloat16"]
+
+
+def laid_out(scales, layout):
+    """The same values, in a buffer whose other elements are NaN."""
+    if layout == "row-major":
+        return tensor(scales)
+    rows = scales.shape[-2]
+    before, after = {"column-major": (0, 0), "padded": (0, 3), "offset": (2, 1)}[layout]
+    padding = [(0, 0)] * (scales.ndim - 1) + [(before, after)]
+    buffer = tensor(np.pad(scales.swapaxes(-1, -2), padding, constant_values=np.nan).copy())
+    return buffer.mT[..., before : before + rows, :]
+
+
+LAYOUTS = pytest.mark.parametrize("layout", ["row-major", "column-major", "padded", "offset"])
+
+
+def three_names(ours, old, new):
+    functions = [ours, old, partial(new, disable_ue8m0_cast=True)]
+    return pytest.mark.parametrize("gemm", functions, ids=["ours", "old", "new"])
+
+
+@LAYOUTS
+@three_names(ops.fp8_gemm, fastdeploy.gemm_fp8_fp8_bf16_nt, fastdeploy.fp8_gemm_nt)
+def test_dense_with_scales_for_more_rows(rng, gemm, layout):
+    (data, scales), rhs = random_block_lhs(rng, 8, K), random_block_rhs(rng, N, K)
+    out = tensor(poisoned((5, N)))
+    assert gemm((tensor(data[:5]), laid_out(scales, layout)), tensors(*rhs), out) is None
+    assert close(array(out), reference.fp8_gemm(data[:5], scales, *rhs))
+
+
+@LAYOUTS
+@three_names(
+    ops.fp8_grouped_gemm_contiguous,
+    fastdeploy.m_grouped_gemm_fp8_fp8_bf16_nt_contiguous,
+    fastdeploy.m_grouped_fp8_gemm_nt_contiguous,
+)
+def test_contiguous(rng, gemm, layout):
+    indices = np.repeat([2, -1, 0, -1], [100, 156, 3, 6]).astype(np.int32)
+    (data, scales), rhs = random_block_lhs(rng, len(indices), K), random_block_rhs(rng, 3, N, K)
+    scales[indices < 0] = np.nan
+    out = tensor(poisoned((len(indices), N)))
+    gemm((tensor(data), laid_out(scales, layout)), tensors(*rhs), out, tensor(indices))
+    for expert in (0, 2):
+        rows = indices == expert
+        expected = reference.fp8_gemm(data[rows], scales[rows], rhs[0][expert], rhs[1][expert])
+        assert close(array(out)[rows], expected)
+
+
+@LAYOUTS
+@three_names(
+    ops.fp8_grouped_gemm_masked,
+    fastdeploy.m_grouped_gemm_fp8_fp8_bf16_nt_masked,
+    fastdeploy.m_grouped_fp8_gemm_nt_masked,
+)
+def test_masked(rng, gemm, layout):
+    counts = np.array([0, 1, 9], np.int32)
+    lhs, rhs = random_block_lhs(rng, 3, 9, K), random_block_rhs(rng, 3, N, K)
+    out = tensor(poisoned((3, 9, N)))
+    gemm((tensor(lhs[0]), laid_out(lhs[1], layout)), tensors(*rhs), out, tensor(counts), 128)
+    for expert in (1, 2):
+        expected = reference.fp8_gemm(*(part[expert] for part in (*lhs, *rhs)))
+        assert close(array(out)[expert, : counts[expert]], expected[: counts[expert]])
+
+
+@pytest.mark.parametrize("layout", ["column-major", "padded", "offset"])
+def test_strided_scales_are_not_copied(rng, monkeypatch, layout):
+    data, scales = random_block_lhs(rng, 5, K)
+    scales, passed = laid_out(scales, layout), []
+    monkeypatch.setattr(_fp8_block, "call", lambda *given: passed.append(given[2]) or [None])
+    ops.fp8_gemm((tensor(data), scales), tensors(*random_block_rhs(rng, N, K)), paddle.empty([1]))
+    assert not scales.is_contiguous()
+    assert passed[0].is_contiguous()  # So Paddle hands it on as it is.
+    assert passed[0].data_ptr() == scales.data_ptr()
+
+
+def test_out_may_be_a_slice_of_rows_but_not_strided(rng):
+    lhs, rhs = random_block_lhs(rng, 5, K), random_block_rhs(rng, N, K)
+    whole = tensor(poisoned((8, N)))
+    ops.fp8_gemm(tensors(*lhs), tensors(*rhs), whole[2:7])
+    assert close(array(whole)[2:7], reference.fp8_gemm(*lhs, *rhs))
+    assert np.isnan(array(whole)[[0, 1, 7]]).all()
+    with pytest.raises(ValueError, match="out must be contiguous"):
+        ops.fp8_gemm(tensors(*lhs), tensors(*rhs), tensor(poisoned((N, 5))).T)
+
+
+def test_no_rows(rng):
+    out = paddle.empty([0, N], "bfloat16")
+    ops.fp8_gemm(tensors(*random_block_lhs(rng, 0, K)), tensors(*random_block_rhs(rng, N, K)), out)
+    assert out.shape == [0, N]
+
+
+def test_bad_arguments(rng):
+    lhs, rhs = tensors(*random_block_lhs(rng, 5, K)), tensors(*random_block_rhs(rng, 1, N, K))
+    out, indices = tensor(poisoned((5, N))), paddle.zeros([5], "int32")
+    for given, error, said in [
+        ((lhs[0], rhs, out, indices), TypeError, r"lhs must be a pair \(data, scales\)"),
+        ((lhs, rhs[:1], out, indices), ValueError, "rhs must be a pair"),
+        (((lhs[0], None), rhs, out, indices), TypeError, "lhs's scales must be"),
+        ((lhs, rhs, out, None), TypeError, "m_indices must be a Paddle tensor"),
+        ((lhs, rhs, out, indices.astype("int64")), TypeError, "m_indices.*int64.*int32"),
+        ((lhs, rhs, out.astype("float32"), indices), TypeError, "out.*float32.*bfloat16"),
+        ((lhs, rhs, out[:4], indices), ValueError, r"out.*\[4, 144\].*\[5, 144\]"),
+    ]:
+        with pytest.raises(error, match=said):
+            ops.fp8_grouped_gemm_contiguous(*given)
+
+
+def into_new(x, data, scales):
+    out = paddle.zeros([x.shape[0], N], "bfloat16")
+    fastdeploy.fp8_gemm_nt(ops.quantize_fp8(x, 128), (data, scales), out)
+    return out.astype("float32") * 2
+
+
+def into_given(x, data, scales, out):
+    ops.fp8_grouped_gemm_contiguous(
+        ops.quantize_fp8(x, 128), (data, scales), out, paddle.zeros([x.shape[0]], "int32")
+    )
+
+
+@pytest.mark.parametrize("full_graph", [True, False])
+def test_to_static_writes_in_place(rng, full_graph):
+    from paddle.jit.sot.utils import min_graph_size_guard
+
+    rhs = random_block_rhs(rng, N, K)
+    spec = paddle.static.InputSpec
+    specs = [spec([None, K]), *map(spec.from_tensor, tensors(*rhs))] if full_graph else None
+    new = paddle.jit.to_static(into_new, specs, full_graph=full_graph, backend=None)
+    given = paddle.jit.to_static(into_given, full_graph=full_graph, backend=None)
+    with min_graph_size_guard(0):
+        for m in (3, 6):
+            x = rng.normal(size=(m, K)).astype(np.float32)
+            expected = reference.fp8_gemm(*reference.quantize_fp8(x, 128), *rhs)
+            assert close(array(new(*tensors(x, *rhs))), 2 * expected)
+            out = tensor(poisoned((m, N)))
+            given(*tensors(x, rhs[0][None], rhs[1][None]), out)
+            assert close(array(out), expected)
