@@ -155,6 +155,37 @@ def why_unusable(op: str, m: int, n: int, k: int, device: _Device, config: str) 
 def workspace_bytes(op: str, m: int, n: int, k: int, device: _Device, config: str) -> int: ...
 def parse_config(config: str) -> tuple[str, dict[str, int]]: ...
 
+# The learned heuristic. csrc/core/model.h explains it.
+
+FEATURES: tuple[str, ...]
+
+@final
+class Model:
+    def __init__(
+        self,
+        corrections: dict[str, list[float]],
+        features: list[str],
+        node_features: list[int],
+        node_values: list[float],
+    ) -> None: ...
+
+def set_models(models: dict[tuple[str, int], Model]) -> None:
+    """Replaces the models. Each serves one variant on one compute capability."""
+
+def variant(op: str, m: int, n: int, k: int, device: _Device) -> str: ...
+def traits(config: str) -> list[str]: ...
+def cost_terms(
+    op: str, m: int, n: int, k: int, device: _Device, config: str
+) -> tuple[float, float, float, float, float]:
+    """The cost model's microseconds for compute, memory, cache and overhead, and its total."""
+
+def features(
+    op: str, m: int, n: int, k: int, device: _Device, config: str, model: Model
+) -> list[float]: ...
+def predict(
+    op: str, m: int, n: int, k: int, device: _Device, config: str, model: Model
+) -> float: ...
+
 # The table. Use it through paddle_tune.runtime.
 
 def set_table(entries: Iterable[tuple[str, str, str]]) -> None:

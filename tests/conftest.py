@@ -3,6 +3,13 @@ import sys
 import numpy as np
 import pytest
 
+SETTINGS = (
+    "FLAGS_fastdeploy_op_configs",
+    "PADDLE_TUNE_HEURISTIC",
+    "PADDLE_TUNE_MISSES",
+    "PADDLE_TUNE_STRICT",
+)
+
 
 @pytest.fixture
 def rng():
@@ -12,7 +19,7 @@ def rng():
 @pytest.fixture(autouse=True)
 def untuned_process(monkeypatch):
     """Each test starts with an empty table, and without the developer's own settings."""
-    for name in ("FLAGS_fastdeploy_op_configs", "PADDLE_TUNE_STRICT", "PADDLE_TUNE_MISSES"):
+    for name in SETTINGS:
         monkeypatch.setenv(name, "")  # Also undoes what a test writes straight to os.environ.
         monkeypatch.delenv(name)
     if runtime := sys.modules.get("paddle_tune.runtime"):

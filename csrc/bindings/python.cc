@@ -52,6 +52,7 @@ PYBIND11_MODULE(_core, module) {
   bind_tensor(module);
   bind_ops(module);
   bind_cells(module);
+  bind_heuristic(module);
   bind_table(module);
   bind_measure(module);
 }

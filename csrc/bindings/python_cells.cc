@@ -4,9 +4,9 @@
 #include <optional>
 
 #include "bindings/python.h"
+#include "bindings/python_query.h"
 #include "core/build_info.h"
 #include "core/cpu/simd.h"
-#include "core/heuristic.h"
 #include "core/table.h"
 #include "fp8_block/op.h"
 #include "fp8int4/layout.h"
@@ -38,26 +38,6 @@ py::dict describe_device(int device) {
   return facts;
 }
 
-// From an index, or from what describe_device gave on any machine.
-DeviceInfo device_of(py::handle device) {
-  if (!py::isinstance<py::dict>(device)) {
-    return device_info(py::int_(py::reinterpret_borrow<py::object>(device)));
-  }
-  DeviceInfo info;
-  for_each_fact(info, [&](const char* name, auto& fact) {
-    try {
-      fact = device.attr("get")(name).cast<std::decay_t<decltype(fact)>>();
-    } catch (const py::cast_error&) {
-      fail("the device's description lacks a valid ", name);
-    }
-  });
-  if (info.processors < 1 || !(info.clock_hz > 0) || !(info.memory_bytes_per_second > 0)) {
-    fail("the description of ", info.name, " needs positive processors, clock and bandwidth");
-  }
-  info.index = info.compute_capability ? 0 : kCpu;
-  return info;
-}
-
 fp8_block::Layout layout_named(const std::string& name) {
   if (name == "dense") return fp8_block::Layout::kDense;
   if (name == "contiguous") return fp8_block::Layout::kContiguous;
@@ -75,37 +55,6 @@ Reason why_refused(const Attempt& attempt) {
   } catch (const ValueError& error) {
     return error.what();
   }
-}
-
-enum class Rows { kExact, kRung };
-
-// Defines name(op, m, n, k, device, ...) as a question about that cell's search space.
-template <class Answer, class... Rest, class... Names>
-void define_query(py::module_& module, const char* name, Rows rows,
-                  Answer (*query)(const SearchSpace&, Rest...), Names... rest_names) {
-  module.def(
-      name,
-      [rows, query](std::string op, int64_t m, int64_t n, int64_t k, py::handle device,
-                    Rest... rest) {
-        const DeviceInfo info = device_of(device);
-        // An empty call launches nothing, so the first rung's answer is as good as any.
-        const Cell cell{std::move(op), m == 0 || (m > 0 && rows == Rows::kRung) ? bucket(m) : m, n,
-                        k};
-        return query(*SearchSpace::of(cell, info), rest...);
-      },
-      "op"_a, "m"_a, "n"_a, "k"_a, "device"_a, rest_names...);
-}
-
-std::vector<std::pair<std::string, double>> candidates(const SearchSpace& space) {
-  std::vector<std::pair<std::string, double>> ranked;
-  for (const auto& [config, microseconds] : heuristic::rank(space)) {
-    ranked.emplace_back(format_config(config), microseconds);
-  }
-  return ranked;
-}
-
-std::string best_guess(const SearchSpace& space) {
-  return format_config(heuristic::rank(space).front().config);
 }
 
 Reason why_unusable(const SearchSpace& space, std::string_view config) {
@@ -139,6 +88,25 @@ py::dict build_info() {
 }
 
 }  // namespace
+
+DeviceInfo device_of(py::handle device) {
+  if (!py::isinstance<py::dict>(device)) {
+    return device_info(py::int_(py::reinterpret_borrow<py::object>(device)));
+  }
+  DeviceInfo info;
+  for_each_fact(info, [&](const char* name, auto& fact) {
+    try {
+      fact = device.attr("get")(name).cast<std::decay_t<decltype(fact)>>();
+    } catch (const py::cast_error&) {
+      fail("the device's description lacks a valid ", name);
+    }
+  });
+  if (info.processors < 1 || !(info.clock_hz > 0) || !(info.memory_bytes_per_second > 0)) {
+    fail("the description of ", info.name, " needs positive processors, clock and bandwidth");
+  }
+  info.index = info.compute_capability ? 0 : kCpu;
+  return info;
+}
 
 void bind_cells(py::module_& module) {
   module.attr("CPU") = kCpu;
@@ -175,8 +143,6 @@ void bind_cells(py::module_& module) {
 
   module.def("why_unsupported", &why_unsupported, "op"_a, "n"_a, "k"_a, "device"_a = py::none());
   module.def("parse_config", &config_parts, "config"_a);
-  define_query(module, "candidates", Rows::kRung, &candidates);
-  define_query(module, "heuristic", Rows::kRung, &best_guess);
   define_query(module, "table_config", Rows::kRung, &table_config);
   define_query(module, "why_unusable", Rows::kRung, &why_unusable, "config"_a);
   define_query(module, "workspace_bytes", Rows::kExact, &workspace_bytes, "config"_a);

@@ -34,10 +34,6 @@ void watch_environment(std::map<std::string, std::string> applied) {
   forget_choices();
 }
 
-void call_runtime(const char* function) {
-  py::module_::import("paddle_tune.runtime").attr(function)();
-}
-
 // A static graph runs on threads that must not wait for the GIL, so the main thread is asked.
 void schedule_news() {
   const auto deliver = [](void*) {
@@ -76,6 +72,10 @@ py::list keys_and_devices(const std::vector<usage::Miss>& misses) {
 }
 
 }  // namespace
+
+void call_runtime(const char* function) {
+  py::module_::import("paddle_tune.runtime").attr(function)();
+}
 
 void refresh_runtime() {
   if (needs_refresh()) call_runtime("refresh");

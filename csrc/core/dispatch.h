@@ -5,6 +5,7 @@
 //   static void check_device(const DeviceInfo&);      Throws if no family runs there.
 //   static std::string name(const Problem&);          The op part of its keys.
 //   static std::string variant(const Problem&);       See SearchSpace::variant.
+//   static int groups(const Problem&);                See SearchSpace::groups.
 //   static int64_t name_id(const Problem&);           A number for each name.
 //   static std::optional<Problem> parse(const Cell&); None for another op's cell.
 #pragma once
@@ -71,6 +72,7 @@ class Dispatcher {
     }
 
     std::string variant() const override { return Op::variant(problem_); }
+    int groups() const override { return Op::groups(problem_); }
 
     std::vector<Config> candidates() const override {
       std::vector<Config> all;

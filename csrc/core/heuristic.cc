@@ -1,15 +1,35 @@
 #include "core/heuristic.h"
 
 #include <algorithm>
+#include <mutex>
 
 #include "core/error.h"
 
 namespace paddle_tune::heuristic {
+namespace {
+
+std::mutex mutex;
+Models loaded;
+
+std::shared_ptr<const Model> model_for(const SearchSpace& space) {
+  const std::lock_guard lock(mutex);
+  const auto found = loaded.find({space.variant(), space.device().compute_capability});
+  return found == loaded.end() ? nullptr : found->second;
+}
+
+}  // namespace
+
+void set_models(Models models) {
+  const std::lock_guard lock(mutex);
+  loaded.swap(models);
+}
 
 std::vector<Prediction> rank(const SearchSpace& space) {
+  const std::shared_ptr<const Model> model = model_for(space);
   std::vector<Prediction> ranked;
   for (Config& config : space.candidates()) {
-    const double microseconds = space.cost(config).total();
+    const double microseconds =
+        model ? model->microseconds(space, config) : space.cost(config).total();
     ranked.push_back({std::move(config), microseconds});
   }
   if (ranked.empty()) {

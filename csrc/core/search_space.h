@@ -29,6 +29,7 @@ class SearchSpace {
 
   // Names the cells that one learned model serves: the op part without its count of experts.
   virtual std::string variant() const = 0;
+  virtual int groups() const = 0;  // How many GEMMs of the cell's size one call does.
 
   // As in Backend, over all the families that run on the device.
   virtual std::vector<Config> candidates() const = 0;

@@ -47,6 +47,8 @@ struct Op {
     return std::string(kLayoutNames[static_cast<int>(problem.layout)]);
   }
 
+  static int groups(const Problem& problem) { return problem.groups; }
+
   static std::string name(const Problem& problem) {
     if (problem.layout == Layout::kDense) return variant(problem);
     return variant(problem) + ".e" + std::to_string(problem.groups);

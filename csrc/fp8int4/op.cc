@@ -36,6 +36,7 @@ struct Op {
   }
 
   static std::string variant(const Problem& problem) { return name(problem); }
+  static int groups(const Problem&) { return 1; }
 
   static int64_t name_id(const Problem& problem) {
     return problem.groupsize * 4 + problem.zero_points * 2 + problem.fast_accum;

@@ -1,5 +1,6 @@
 """What a serving process keeps: the loaded entries, its settings, and how its calls fared."""
 
+from paddle_tune.runtime.heuristics import load_heuristic, refresh_heuristic
 from paddle_tune.runtime.state import (
     TUNE_FILE,
     Stats,
@@ -17,7 +18,9 @@ __all__ = [
     "add_entry",
     "deliver_news",
     "load",
+    "load_heuristic",
     "refresh",
+    "refresh_heuristic",
     "reset",
     "stats",
 ]

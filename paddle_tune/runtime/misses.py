@@ -72,7 +72,7 @@ def _parse_line(line: str, place: str) -> tuple[Cell, str]:
     version = fields.get("format") if isinstance(fields, dict) else None
     if not isinstance(version, str) or not version.startswith(_NAME):
         raise InputError(
-            f"{place}: {excerpt(line)} is not a line of a miss list, which PADDLE_TUNE_MISSES writes"
+            f"{place}: {excerpt(line)} is not a line of a miss list (see PADDLE_TUNE_MISSES)"
         )
     if version != FORMAT:
         raise InputError(

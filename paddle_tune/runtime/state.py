@@ -9,6 +9,7 @@ from typing import TypedDict
 
 from paddle_tune import _core
 from paddle_tune.errors import InputError, excerpt
+from paddle_tune.runtime import heuristics
 from paddle_tune.runtime.misses import MissList
 from paddle_tune.store import config_file
 from paddle_tune.store.files import StrPath
@@ -18,7 +19,7 @@ STRICT_VARIABLE = "PADDLE_TUNE_STRICT"
 MISSES_VARIABLE = "PADDLE_TUNE_MISSES"
 TUNE_FILE = config_file.DEFAULT_PATH
 
-_VARIABLES = (CONFIGS_VARIABLE, STRICT_VARIABLE, MISSES_VARIABLE)
+_VARIABLES = (CONFIGS_VARIABLE, STRICT_VARIABLE, MISSES_VARIABLE, heuristics.VARIABLE)
 _SWITCH = dict.fromkeys(("1", "true", "on", "yes"), True)
 _SWITCH |= dict.fromkeys(("", "0", "false", "off", "no"), False)
 
@@ -88,11 +89,12 @@ def add_entry(key: str, device: str, config: str) -> None:
 
 
 def reset() -> None:
-    """Forgets the entries and the counts. The next call reads the environment anew."""
+    """Forgets what was loaded, and the counts. The next call reads the environment anew."""
     global _state
     with _lock:
         _state = _State()
         _fill_table()
+        heuristics.forget()
         _core.take_news()
         _core.reset_counters()
         _core.set_strict(False)
@@ -115,13 +117,20 @@ def deliver_news() -> None:
         warnings.warn(message, _core.ConfigWarning, stacklevel=1)
 
 
+def is_strict(value: str) -> bool:
+    """What this value of PADDLE_TUNE_STRICT means."""
+    strict = _SWITCH.get(value.strip().lower())
+    if strict is None:
+        raise InputError(f"{STRICT_VARIABLE} is {excerpt(value)}; use 1 or 0")
+    return strict
+
+
 def _apply_environment() -> None:
-    """A bad value raises before anything has changed, and so does again at every call."""
+    """A bad value raises before it counts as applied, and so does again at every call."""
     wanted = {name: os.environ.get(name, "") for name in _VARIABLES}
     changed = {name for name in _VARIABLES if wanted[name] != _state.environment[name]}
-    strict = _SWITCH.get(wanted[STRICT_VARIABLE].strip().lower())
-    if strict is None:
-        raise InputError(f"{STRICT_VARIABLE} is {excerpt(wanted[STRICT_VARIABLE])}; use 1 or 0")
+    strict = is_strict(wanted[STRICT_VARIABLE])
+    heuristics.refresh_heuristic()
     if CONFIGS_VARIABLE in changed:
         _follow_configs_variable(wanted[CONFIGS_VARIABLE])
     if MISSES_VARIABLE in changed:
@@ -147,11 +156,7 @@ def _read_rows(path: StrPath, *, missing_ok: bool = False) -> _Rows:
         first, others = contents.unreadable[0], len(contents.unreadable) - 1
         message = f"{path}: {first}" + (f" (and {others} more)" if others else "")
         warnings.warn(f"{message}. Such entries are skipped.", _core.ConfigWarning, stacklevel=3)
-    return [
-        (cell.key, device, config)
-        for device, configs in contents.configs.items()
-        for cell, config in configs.items()
-    ]
+    return contents.rows
 
 
 def _fill_table() -> None:

@@ -1,0 +1,33 @@
+// Python functions that ask about one cell on one device.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include "core/search_space.h"
+
+namespace paddle_tune {
+
+// From an index, or from what _core.device_info gave on any machine.
+DeviceInfo device_of(pybind11::handle device);
+
+enum class Rows { kExact, kRung };
+
+// Defines name(op, m, n, k, device, ...) as a question about that cell's search space.
+template <class Answer, class... Rest, class... Names>
+void define_query(pybind11::module_& module, const char* name, Rows rows,
+                  Answer (*query)(const SearchSpace&, Rest...), Names... rest_names) {
+  using namespace pybind11::literals;
+  module.def(
+      name,
+      [rows, query](std::string op, int64_t m, int64_t n, int64_t k, pybind11::handle device,
+                    Rest... rest) {
+        const DeviceInfo info = device_of(device);
+        // An empty call launches nothing, so the first rung's answer is as good as any.
+        const Cell cell{std::move(op), m == 0 || (m > 0 && rows == Rows::kRung) ? bucket(m) : m, n,
+                        k};
+        return query(*SearchSpace::of(cell, info), rest...);
+      },
+      "op"_a, "m"_a, "n"_a, "k"_a, "device"_a, rest_names...);
+}
+
+}  // namespace paddle_tune

@@ -1,0 +1,102 @@
+"""Seeded random cells to learn from."""
+
+import math
+import random
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
+from typing import NamedTuple
+
+from paddle_tune import _core
+from paddle_tune.errors import InputError
+from paddle_tune.store.cell import LADDER, SIZE_MULTIPLE, Cell
+from paddle_tune.tuning import describe
+
+SMALLEST_SIZE, LARGEST_SIZE = 1024, 131072
+SMALLEST_SHARD = 32
+SHARD_SHARE = 0.15  # Of the shapes: one side is as narrow as tensor parallelism makes it.
+LARGEST_SMALL_M = 128
+EXPERT_COUNTS = (4, 8, 16, 32, 64, 128, 256)
+MOST_SHAPES = 20_000
+
+_MOST_REJECTIONS = 20_000  # In a row.
+
+
+class Limits(NamedTuple):
+    """Of one call."""
+
+    flops: float
+    bytes: float
+
+
+def sample_cells(
+    variants: Sequence[str], shapes: int, cells_per_shape: int, seed: int, limits: Limits
+) -> list[Cell]:
+    """Every shape of every variant comes once before any comes again, in case time runs out."""
+    by_variant = [
+        list(islice(_shapes(variant, cells_per_shape, seed, limits), shapes))
+        for variant in variants
+    ]
+    by_shape = list(chain.from_iterable(zip(*by_variant, strict=True)))
+    turns = range(max(map(len, by_shape)))
+    return [cells[turn] for turn in turns for cells in by_shape if turn < len(cells)]
+
+
+def random_size(rng: random.Random) -> int:
+    kind = rng.random()
+    if kind < 0.85:
+        return _log_uniform(rng, SMALLEST_SIZE, LARGEST_SIZE, 128)
+    if kind < 0.95:
+        return SMALLEST_SIZE << rng.randrange((LARGEST_SIZE // SMALLEST_SIZE).bit_length())
+    return _log_uniform(rng, SMALLEST_SIZE, LARGEST_SIZE - 128, 128) + rng.randrange(
+        SIZE_MULTIPLE, 128, SIZE_MULTIPLE
+    )
+
+
+def _log_uniform(rng: random.Random, least: int, most: int, multiple: int) -> int:
+    return round(math.exp(rng.uniform(math.log(least), math.log(most))) / multiple) * multiple
+
+
+def _shapes(variant: str, cells_per_shape: int, seed: int, limits: Limits) -> Iterator[list[Cell]]:
+    """Without end: the cells of one new (N, K) after another."""
+    has_experts = _core.why_unsupported(variant, SIZE_MULTIPLE, SIZE_MULTIPLE) is not None
+    if has_experts and _core.why_unsupported(f"{variant}.e1", SIZE_MULTIPLE, SIZE_MULTIPLE):
+        raise InputError(f"there is no op {variant!r}; `heuristic collect --help` lists them")
+    rng, seen, rejections = random.Random(f"{variant} {seed}"), set(), 0
+    while rejections < _MOST_REJECTIONS:
+        op = f"{variant}.e{rng.choice(EXPERT_COUNTS)}" if has_experts else variant
+        sizes = [random_size(rng), random_size(rng)]
+        if rng.random() < SHARD_SHARE:
+            sizes[rng.randrange(2)] = _log_uniform(rng, SMALLEST_SHARD, SMALLEST_SIZE, 32)
+        n, k = sizes
+        fitting = [] if (n, k) in seen else _fitting_rungs(op, n, k, limits)
+        if not fitting:
+            rejections += 1
+            continue
+        rejections = 0
+        seen.add((n, k))
+        yield [Cell(op, m, n, k) for m in _pick_rungs(fitting, cells_per_shape, seed, op, n, k)]
+    raise InputError(
+        f"only {len(seen)} shapes of {variant} were found within {limits.flops:g} flops and "
+        f"{limits.bytes:g} bytes a call; raise --max-flops or lower --shapes"
+    )
+
+
+def _fitting_rungs(op: str, n: int, k: int, limits: Limits) -> list[int]:
+    rungs = []
+    for m in LADDER:
+        call = describe(Cell(op, m, n, k))
+        if m > call.largest_usual_m or call.flops > limits.flops or call.bytes > limits.bytes:
+            break
+        rungs.append(m)
+    return rungs
+
+
+def _pick_rungs(rungs: list[int], count: int, *seed: object) -> list[int]:
+    """Seeded apart from the shapes, so that asking for more keeps the cells already timed."""
+    rng, left, picked = random.Random(repr(seed)), list(rungs), list[int]()
+    while left and len(picked) < count:
+        small = [m for m in left if m <= LARGEST_SMALL_M]
+        large = [m for m in left if m > LARGEST_SMALL_M]
+        picked.append(rng.choice((small if rng.random() < 0.5 else large) or left))
+        left.remove(picked[-1])
+    return picked
