@@ -9,8 +9,6 @@ from paddle_tune.store.cell import Cell
 from paddle_tune.tuning import plan
 from paddle_tune.tuning.plan import Shape
 
-_GROUPED_PREFIX = "fp8_grouped_"
-
 
 class Requirement(NamedTuple):
     layers: Sequence[Layer]
@@ -46,7 +44,7 @@ def measure_coverage(held: Collection[Cell], wanted: Requirement, on_cpu: bool) 
     cells = {op: _cells(shapes, held, wanted.rungs, on_cpu) for op, shapes in by_op.items()}
     ops = list(dict.fromkeys(map(_op_name, wanted.ops))) if wanted.ops else _in_use(cells, held)
     required = [cell for op in ops for cell in cells[op]]
-    kinds = {"expert" if op.startswith(_GROUPED_PREFIX) else "dense" for op in ops}
+    kinds = {"expert" if _is_for_experts(op) else "dense" for op in ops}
     left_out = [
         layer
         for layer in plan.served_layers(wanted.layers, "grouped")
@@ -55,9 +53,13 @@ def measure_coverage(held: Collection[Cell], wanted: Requirement, on_cpu: bool) 
     return Coverage(ops, required, [cell for cell in required if cell not in held], left_out)
 
 
+def _is_for_experts(op: str) -> bool:
+    return op.startswith("fp8_grouped_")
+
+
 def _op_name(op: str) -> str:
     """A key's op part without its expert count, which follows from the model."""
-    return op.partition(".")[0] if op.startswith(_GROUPED_PREFIX) else op
+    return op.partition(".")[0] if _is_for_experts(op) else op
 
 
 def _cells(
@@ -76,11 +78,20 @@ def _cells(
 
 
 def _in_use(cells: dict[str, list[Cell]], held: Collection[Cell]) -> list[str]:
-    """The ops that the file was tuned for. A server runs one int4 variant, so the fullest."""
+    """The ops that the file was tuned for. It may hold other models' entries too.
+
+    Dense layers can run on any of several ops, so of those only the fullest counts, and any that
+    was begun on every layer.
+    """
+
+    def fullness(op: str) -> float:
+        return sum(cell in held for cell in cells[op]) / len(cells[op])
+
+    def begun_everywhere(op: str) -> bool:
+        begun = {(cell.n, cell.k) for cell in cells[op] if cell in held}
+        return all((cell.n, cell.k) in begun for cell in cells[op])
+
     present = {_op_name(cell.op) for cell in held}
     ops = [op for op in cells if op in present]
-    variants = sorted(
-        filter(plan.is_fp8int4, ops),
-        key=lambda op: -sum(cell in held for cell in cells[op]) / len(cells[op]),
-    )
-    return [op for op in ops if op not in variants[1:]] or list(cells)[:1]
+    dense = sorted((op for op in ops if not _is_for_experts(op)), key=fullness, reverse=True)
+    return [op for op in ops if op not in dense[1:] or begun_everywhere(op)] or list(cells)[:1]

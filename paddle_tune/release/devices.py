@@ -19,7 +19,7 @@ _GENERATIONS = ((90, 132, 232448, 233472), (89, 142, 101376, 102400))
 
 class Target(NamedTuple):
     name: str
-    index: int | None  # None when it is not in this machine.
+    ordinal: int | None  # None when it is not in this machine.
 
 
 def is_cpu(name: str) -> bool:

@@ -126,13 +126,13 @@ def _note_coverage(
 def _check_outputs(
     configs: dict[Cell, str], target: Target, summary: DeviceSummary, verdict: Verdict
 ) -> None:
-    if target.index is None:
+    if target.ordinal is None:
         message = f"{target.name} is not in this machine, so no entry's output was checked"
         verdict.warnings.append(Remark("output", message, device=target.name))
         return
     entries = sorted(configs.items(), key=lambda entry: entry[0].by_shape)
     summary.outputs_checked = len(entries)
-    for (cell, config), reason in zip(entries, check_entries(entries, target.index), strict=True):
+    for (cell, config), reason in zip(entries, check_entries(entries, target.ordinal), strict=True):
         if reason:
             message = f"{cell.key} for {target.name}: {excerpt(config, 120)} failed: {reason}"
             verdict.problems.append(Remark("output", message, cell.key, target.name))

@@ -119,7 +119,7 @@ def configs_in(value: str | None) -> dict[str, str]:
 
 def check_output(path: StrPath) -> None:
     files.check_writable(path)
-    if os.path.exists(path) and not os.path.isfile(path):
+    if files.is_stream(path):
         raise InputError(f"the output {path} is not a regular file; name one")
 
 

@@ -94,7 +94,7 @@ def check_writable(path: StrPath, inputs: Iterable[StrPath] = ()) -> None:
         raise InputError(f"the output {path} is also an input; name another file")
     if target.is_dir() or os.fspath(path).endswith(os.sep):
         raise InputError(f"the output {excerpt(os.fspath(path), 200)} is a folder; name a file")
-    if _is_stream(path):
+    if is_stream(path):
         return
     if not target.parent.is_dir():
         raise InputError(f"cannot write {path}: there is no folder {target.parent}; create it")
@@ -104,7 +104,9 @@ def check_writable(path: StrPath, inputs: Iterable[StrPath] = ()) -> None:
         raise InputError(f"cannot write {path}: it or its folder is read-only; name another file")
 
 
-def _is_stream(path: StrPath) -> bool:
+def is_stream(path: StrPath) -> bool:
+    if os.path.abspath(path).startswith(("/dev/stdout", "/dev/stderr", "/dev/fd/")):
+        return True  # Even when the shell has pointed it at a file.
     return os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path)
 
 
@@ -125,8 +127,9 @@ def locked(path: StrPath) -> Iterator[None]:
 
 def replace_file(path: StrPath, data: bytes, *, holding_lock: bool = False) -> None:
     """Afterwards `path` holds its old bytes or all of `data`, whatever happens on the way."""
-    if _is_stream(path):  # Such as /dev/stdout, which must not be renamed over.
-        Path(path).write_bytes(data)
+    if is_stream(path):  # Such as /dev/stdout, which must not be renamed over.
+        with open(path, "ab") as stream:
+            stream.write(data)
         return
     target = os.path.realpath(path)  # A link stays a link.
     # Under the lock one name serves all, so a killed writer's leftover goes at the next save.

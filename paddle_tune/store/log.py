@@ -135,18 +135,19 @@ class Reader:
 
 
 @cache
-def _schema(record_type: type[Record]) -> list[tuple[str, Any, bool]]:
+def _schema(type_name: str) -> list[tuple[str, Any, bool]]:
     """The name, type and need of each plain field."""
     return [
         (item.name, item.type, item.default is MISSING and item.default_factory is MISSING)
-        for item in fields(record_type)
+        for item in fields(_TYPES[type_name])
         if item.name != "cell"
     ]
 
 
 def _encode(record: Record) -> dict[str, Any]:
-    line = {"type": type(record).__name__.lower(), "key": record.cell.key}
-    line |= {name: kind(getattr(record, name)) for name, kind, _ in _schema(type(record))}
+    type_name = type(record).__name__.lower()
+    line = {"type": type_name, "key": record.cell.key}
+    line |= {name: kind(getattr(record, name)) for name, kind, _ in _schema(type_name)}
     if isinstance(record, Failure):
         line["message"] = record.message[:_LONGEST_MESSAGE]
     return line
@@ -157,7 +158,7 @@ def _decode_record(line_type: str, line: dict[str, Any]) -> Record:
     if record_type is None or cell is None:
         raise ValueError("another type of record")
     values: dict[str, Any] = {"time": 0.0}
-    for name, kind, required in _schema(record_type):
+    for name, kind, required in _schema(line_type):
         value = line.get(name)
         if value is None and not required:
             continue

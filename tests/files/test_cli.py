@@ -108,3 +108,11 @@ def test_a_full_disk_is_one_line():
 def test_a_table_aligns_numbers_and_defuses_control_characters(capsys):
     print_table(("name", "us"), [("a\x1b\n", 1.5), ("b", 100.25)])
     assert capsys.readouterr().out == "name         us\na\\x1b\\n     1.5\nb        100.25\n"
+
+
+def test_stdout_as_an_output_is_added_to_and_not_replaced(tmp_path):
+    path = tmp_path / "out"
+    path.write_text("earlier\n")
+    with path.open("a") as stdout:
+        in_new_process("report", SAMPLE, "--csv", "/dev/stdout", stdout=stdout)
+    assert path.read_text().startswith("earlier\ndevice,op,m,")

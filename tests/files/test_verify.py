@@ -7,6 +7,7 @@ import pytest
 from command_line import ROOT, TINY_MODEL, refusal, run, write_json
 
 from paddle_tune import _core
+from paddle_tune.release import devices
 from paddle_tune.release import verify as verify_module
 from paddle_tune.store import config_file, log
 from paddle_tune.store.cell import LADDER, Cell
@@ -79,6 +80,21 @@ def test_the_variant_is_the_files_unless_it_is_named(verify):
     held = entries(cells(OP + ".g32") + cells()[:1])
     assert verify(held, model=TINY_MODEL)["devices"][0]["ops"] == [OP + ".g32"]
     assert not verify(held, "--op", OP, model=TINY_MODEL)["ok"]
+
+
+def test_another_models_entries_do_no_harm_but_an_unfinished_tune_does(verify):
+    assert verify(entries(cells() + cells("fp8_gemm", [(16, 16)])), model=TINY_MODEL)["ok"]
+    unfinished = cells("fp8_gemm")
+    verdict = verify(entries(cells() + unfinished[1:]), model=TINY_MODEL)
+    assert missing(verdict) == [unfinished[0].key]
+
+
+@pytest.mark.parametrize(("capability", "expected"), [(89, [89]), ("x", [90, 89])])
+def test_an_absent_gpu_is_described_by_the_log_or_else_by_generation(capability, expected):
+    logged = dict.fromkeys(_core.device_info(_core.CPU), 100) | {"compute_capability": capability}
+    possible = devices.descriptions("CARD", logged)
+    assert [info["compute_capability"] for info in possible] == expected
+    assert devices.why_unusable(cells()[0], "kernel=nonesuch", possible)
 
 
 def test_experts(verify):
@@ -172,6 +188,6 @@ def test_the_release_script_leaves_a_verified_artefact_and_withdraws_it(tmp_path
 
     bad = Entry(Cell(OP, 1, 16, 16), CPU, "kernel=nonesuch")
     config_file.Writer(folder / config_file.DEFAULT_PATH).save([bad])
-    finished = subprocess.run(command, capture_output=True, **options)
+    finished = subprocess.run([*command, "--ops", "fp8int4"], capture_output=True, **options)
     assert (finished.returncode, (folder / "verify.json").exists()) == (1, False)
     assert "nonesuch" in finished.stderr
