@@ -136,7 +136,8 @@ def _config_variable(device: str) -> Finding:
 
 
 def _other_variables() -> Iterator[Finding]:
-    from paddle_tune.runtime import state
+    from paddle_tune.runtime import heuristics, state
+    from paddle_tune.store import heuristic_file
 
     for name, value in sorted(os.environ.items()):
         if not value or not name.startswith(("PADDLE_TUNE_", "CUDA_VISIBLE_DEVICES")):
@@ -146,6 +147,8 @@ def _other_variables() -> Iterator[Finding]:
                 files.check_writable(value)
             elif name == state.STRICT_VARIABLE:
                 state.is_strict(value)
+            elif name == heuristics.VARIABLE:
+                heuristic_file.read(value)
         except InputError as error:
             yield Finding(name, "problem", str(error))
         else:

@@ -35,6 +35,7 @@ def test_this_install_is_healthy():
         ("FLAGS_fastdeploy_op_configs", "absent.json", "cannot read"),
         ("FLAGS_fastdeploy_op_configs", SAMPLE, "only for CARD_A, CARD_B"),
         ("PADDLE_TUNE_MISSES", "absent/misses", "no folder"),
+        ("PADDLE_TUNE_HEURISTIC", "absent.json", "cannot read"),
         ("PADDLE_TUNE_STRICT", "maybe", "use 1 or 0"),
     ],
 )
