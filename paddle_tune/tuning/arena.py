@@ -5,12 +5,11 @@ import zlib
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from paddle_tune import _core
 from paddle_tune.tuning.search import MOST_CALLS
-from paddle_tune.tuning.workloads.numbers import DTYPES
+from paddle_tune.tuning.workloads.numbers import STORAGE, decode
 from paddle_tune.tuning.workloads.protocol import OUT, Indices, Operand
 
 GUARD_BYTES = 2**16  # After the output, to catch a kernel that writes past its last row.
@@ -71,10 +70,9 @@ class Arena:
 
     def read_rows(self, name: str, rows: Sequence[int] | Indices, width: int = 0) -> NDArray[Any]:
         operand, start = self._operands[name], self.address(name)
-        dtype = DTYPES[operand.dtype]
-        row_bytes = (width or operand.shape[-1]) * dtype.itemsize
+        row_bytes = (width or operand.shape[-1]) * STORAGE[operand.dtype].itemsize
         data = self.bench.read([start + int(row) * row_bytes for row in rows], row_bytes)
-        return np.frombuffer(data, dtype).reshape(len(rows), -1)
+        return decode(data, operand.dtype).reshape(len(rows), -1)
 
     def _extent(self, name: str) -> int:
         operand = self._operands[name]
@@ -99,11 +97,11 @@ class Arena:
         if isinstance(operand.contents, bytes):
             self.bench.write(address, operand.contents)
         elif operand.contents is not None:
-            count = self._extent(name) // DTYPES[operand.dtype].itemsize
+            count = self._extent(name) // STORAGE[operand.dtype].itemsize
             seed = zlib.crc32(name.encode())
             self.bench.fill(address, count, operand.dtype, seed, *operand.contents)
 
 
 def _stride(operand: Operand) -> int:
-    size = math.prod(operand.shape) * DTYPES[operand.dtype].itemsize
+    size = math.prod(operand.shape) * STORAGE[operand.dtype].itemsize
     return -(-size // _ALIGNMENT) * _ALIGNMENT

@@ -21,6 +21,13 @@ _PROGRAM = (
     "import sys; sys.path[:] = sys.argv[4:];"
     "from paddle_tune.tuning.worker_main import main; main(*map(int, sys.argv[1:4]))"
 )
+_ENVIRONMENT = {
+    # The reference is small, and idle BLAS threads would disturb the CPU's timings.
+    "OPENBLAS_NUM_THREADS": "1",
+    # Reuse freed arrays: fresh pages would be more than half of an output check's time.
+    "MALLOC_MMAP_THRESHOLD_": str(2**25),
+    "MALLOC_TRIM_THRESHOLD_": str(2**28),
+}
 
 
 class LocalWorker:
@@ -98,8 +105,7 @@ class LocalWorker:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 start_new_session=True,  # Ctrl-C is the tuner's to handle.
-                # The reference is small, and idle BLAS threads would disturb the CPU's timings.
-                env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},
+                env=os.environ | _ENVIRONMENT,
             )
             self._connection = ours
         greeting = self._listen(ours, _START_SECONDS)

@@ -36,8 +36,8 @@ def why_wrong(arena: Arena, workload: Workload) -> str | None:
     chance = random.Random(math.prod(shape))
     rows, columns = _sample_rows(spans, chance), _sample_columns(width, chance)
     expected = workload.reference(arena.read_rows, rows, columns)
-    actual = arena.read_rows(OUT, rows)[:, columns].astype(np.float64)
     with np.errstate(all="ignore"):
+        actual = arena.read_rows(OUT, rows)[:, columns].astype(np.float64)
         error = np.linalg.norm(actual - expected) / np.linalg.norm(expected)
     # The bound is for the whole output; a small sample scatters around it.
     if not error <= workload.tolerance * (1 + 4 / math.sqrt(expected.size)):

@@ -37,6 +37,7 @@ class Schedule:
                         job = self._job(worker.machine.name, queue.popleft())
                         running[threads.submit(worker.run, job)] = worker, job.cell
                         idle.remove(worker)
+                time.sleep(0.001)  # Lets the threads send those jobs before saving holds the GIL.
                 yield from outcomes  # Saved while the workers go on.
                 if not running:
                     break

@@ -1,9 +1,10 @@
+import ml_dtypes
 import numpy as np
 import pytest
 
 from paddle_tune import _core
 from paddle_tune.tuning.arena import Arena
-from paddle_tune.tuning.workloads.numbers import DTYPES, E4M3
+from paddle_tune.tuning.workloads.numbers import E4M3, STORAGE, decode
 from paddle_tune.tuning.workloads.protocol import Operand
 
 COUNT = 2**16
@@ -22,8 +23,15 @@ def bench(device):
 def filled(bench, dtype, seed=1, low=0.0, high=0.0):
     address = bench.allocate(4 * COUNT)
     bench.fill(address, COUNT, dtype, seed, low, high)
-    data = bench.read([address], COUNT * DTYPES[dtype].itemsize)
-    return np.frombuffer(data, DTYPES[dtype]).astype(np.float64)
+    data = bench.read([address], COUNT * STORAGE[dtype].itemsize)
+    return decode(data, dtype).astype(np.float64)
+
+
+@pytest.mark.parametrize("dtype", [E4M3, "bfloat16"])
+def test_every_bit_pattern_decodes_as_in_ml_dtypes(dtype):
+    patterns = np.arange(256 ** STORAGE[dtype].itemsize).astype(STORAGE[dtype])
+    expected = patterns.view(getattr(ml_dtypes, dtype)).astype(np.float32)
+    np.testing.assert_array_equal(decode(patterns.tobytes(), dtype), expected)
 
 
 def test_e4m3_values_are_finite_and_bell_shaped(bench):
@@ -55,7 +63,7 @@ def test_poison_is_nan_and_is_counted(bench):
     bench.write(address + 10, bytes(6))
     assert bench.count_poisoned(address, COUNT) == COUNT - 3
     for dtype in "float16", "bfloat16":
-        assert np.isnan(np.frombuffer(bench.read([address], 2), DTYPES[dtype]).astype("f4")).all()
+        assert np.isnan(decode(bench.read([address], 2), dtype)).all()
 
 
 def test_a_recording_runs_at_each_replay(bench):

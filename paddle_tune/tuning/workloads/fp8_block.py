@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from paddle_tune import _core
 from paddle_tune.store.cell import Cell
-from paddle_tune.tuning.workloads.numbers import E4M3, ERROR_BOUNDS, widen_e4m3
+from paddle_tune.tuning.workloads.numbers import E4M3, ERROR_BOUNDS
 from paddle_tune.tuning.workloads.protocol import (
     OUT,
     CoreWorkload,
@@ -101,12 +101,12 @@ class Dense(CoreWorkload):
         experts = np.array(
             [next(e for e, s in enumerate(self._spans) if int(r) in s) for r in rows]
         )
-        lhs = widen_e4m3(read("lhs", rows)) * self._along_k(self._lhs_scales(read, rows))
+        lhs = read("lhs", rows) * self._along_k(self._lhs_scales(read, rows))
         out = np.empty((len(rows), len(columns)))
         for expert in np.unique(experts):
             scales = read("rhs_scales", [expert], self._n_blocks * self._k_blocks)
             scales = scales.reshape(self._n_blocks, -1)[columns // _BLOCK]
-            rhs = widen_e4m3(read("rhs", expert * self.cell.n + columns)) * self._along_k(scales)
+            rhs = read("rhs", expert * self.cell.n + columns) * self._along_k(scales)
             out[experts == expert] = lhs[experts == expert] @ rhs.T
         return out
 

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from paddle_tune import _core
 from paddle_tune.store.cell import Cell
-from paddle_tune.tuning.workloads.numbers import E4M3, ERROR_BOUNDS, widen_e4m3
+from paddle_tune.tuning.workloads.numbers import E4M3, ERROR_BOUNDS
 from paddle_tune.tuning.workloads.protocol import (
     OUT,
     CoreWorkload,
@@ -19,8 +19,8 @@ from paddle_tune.tuning.workloads.protocol import (
 
 _FAST_ACCUM_BOUND = 1e-2
 _LARGEST_WORKSPACE = 64 * 2**20
+_CHUNK = 1024  # Of K in the reference, so that its float64 copies stay in the cache.
 _ATOM = 16  # The packed layout's side: see csrc/fp8int4/layout.h.
-_NIBBLE_WEIGHTS = np.array([0, -1, 1, -2, 2, -3, 3, -4, 4, -5, 5, -6, 6, -7, 7, -8], np.float64)
 
 
 class Fp8Int4(CoreWorkload):
@@ -71,24 +71,27 @@ class Fp8Int4(CoreWorkload):
         return [range(self.cell.m)]
 
     def reference(self, read: ReadRows, rows: Indices, columns: Indices) -> NDArray[np.float64]:
-        weights = self._integer_weights(read, columns) * self._along_k(read, "scale", columns)
-        if self._zero_points:
-            weights += self._along_k(read, "zero_points", columns)
-        return widen_e4m3(read("x", rows)) @ weights.T
+        x, weights = read("x", rows), self._integer_weights(read, columns)
+        scale = self._by_group(read, "scale", columns)
+        zero_points = self._by_group(read, "zero_points", columns) if self._zero_points else None
+        size = self._groupsize or _CHUNK
+        out = np.zeros((len(rows), len(columns)))
+        for index, start in enumerate(range(0, self.cell.k, size)):
+            part, group = np.s_[:, start : start + size], index if self._groupsize else 0
+            out += x[part] @ weights[part].astype(np.float64).T * scale[group]
+            if zero_points is not None:
+                out += x[part].sum(axis=1, keepdims=True) * zero_points[group]
+        return out
 
-    def _integer_weights(self, read: ReadRows, columns: Indices) -> NDArray[np.float64]:
+    def _integer_weights(self, read: ReadRows, columns: Indices) -> NDArray[np.int8]:
         k = self.cell.k
         strips, strip_of_column = np.unique(columns // _ATOM, return_inverse=True)
-        packed = read("weight", strips, k * _ATOM // 2).view(np.uint8)
-        atoms = packed.reshape(len(strips), k // _ATOM, _ATOM // 2, _ATOM)
+        atoms = read("weight", strips, k * _ATOM // 2).reshape(len(strips), -1, _ATOM // 2, _ATOM)
         pairs = atoms[strip_of_column, :, columns % _ATOM // 2].reshape(len(columns), k)
-        shifts = (columns % 2 * 4).astype(np.uint8)[:, None]
-        weights: NDArray[np.float64] = _NIBBLE_WEIGHTS.take(pairs >> shifts & 15)
+        codes = np.where(columns[:, None] % 2, pairs >> 4, pairs) & 15
+        weights: NDArray[np.int8] = (codes >> 1) ^ -(codes & 1)  # Zigzag: 0, -1, 1, -2, ...
         return weights
 
-    def _along_k(self, read: ReadRows, name: str, columns: Indices) -> NDArray[np.float64]:
+    def _by_group(self, read: ReadRows, name: str, columns: Indices) -> NDArray[np.float64]:
         values = read(name, [0], self._groups * self.cell.n).reshape(self._groups, -1)
-        by_group = values[:, columns].T.astype(np.float64)
-        if not self._groupsize:
-            return by_group
-        return by_group.repeat(self._groupsize, axis=1)[:, : self.cell.k]
+        return values[:, columns].astype(np.float64)

@@ -1,22 +1,34 @@
-"""The dtypes of operands, in NumPy."""
+"""The dtypes of operands. Not through ml_dtypes, whose import takes as long as dozens of cells."""
 
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 E4M3 = "float8_e4m3fn"
-DTYPES: dict[str, np.dtype[Any]] = {
-    E4M3: np.dtype(ml_dtypes.float8_e4m3fn),
-    "bfloat16": np.dtype(ml_dtypes.bfloat16),
+STORAGE: dict[str, np.dtype[Any]] = {
+    E4M3: np.dtype("uint8"),
+    "bfloat16": np.dtype("uint16"),
     **{name: np.dtype(name) for name in ("int8", "int32", "float16", "float32")},
 }
 ERROR_BOUNDS = {"bfloat16": 3e-3, "float16": 1e-3}
 
-_E4M3_VALUES = np.arange(256, dtype=np.uint8).view(DTYPES[E4M3]).astype(np.float64)
+
+def _e4m3_values() -> NDArray[np.float64]:
+    exponent, mantissa = np.divmod(np.arange(128), 8)
+    positive = np.where(exponent > 0, 8 + mantissa, 2 * mantissa) * 2.0 ** (exponent - 10)
+    positive[-1] = np.nan
+    return np.concatenate([positive, -positive])
 
 
-def widen_e4m3(values: NDArray[Any]) -> NDArray[np.float64]:
-    """A table is several times faster than `astype`."""
-    return _E4M3_VALUES.take(values.view(np.uint8))
+_E4M3_VALUES = _e4m3_values()
+
+
+def decode(data: bytes, dtype: str) -> NDArray[Any]:
+    """The exact values, in a wider dtype where NumPy lacks this one."""
+    stored = np.frombuffer(data, STORAGE[dtype])
+    if dtype == E4M3:
+        return _E4M3_VALUES[stored]
+    if dtype == "bfloat16":
+        return (stored.astype(np.uint32) << 16).view(np.float32)
+    return stored

@@ -27,7 +27,7 @@ class Operand:
 
 class ReadRows(Protocol):
     def __call__(self, name: str, rows: Sequence[int] | Indices, width: int = 0) -> NDArray[Any]:
-        """Rows of an operand, seen as a matrix of this width (by default its last dimension)."""
+        """Exact values of an operand, seen as a matrix of this width, or of its last dimension."""
 
 
 class Workload(Protocol):
