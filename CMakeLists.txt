@@ -53,7 +53,7 @@ target_compile_options(paddle_tune_core PRIVATE
 target_link_options(paddle_tune_core PRIVATE LINKER:--exclude-libs,ALL)
 
 if(with_cuda)
-  target_compile_definitions(paddle_tune_core PRIVATE PADDLE_TUNE_CUDA)
+  target_compile_definitions(paddle_tune_core PUBLIC PADDLE_TUNE_CUDA)
   target_include_directories(paddle_tune_core SYSTEM PRIVATE
                              ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
   set(cuda_options --expt-relaxed-constexpr)
