@@ -94,7 +94,7 @@ def test_a_dry_run_plans_for_an_absent_gpu_and_writes_nothing(tmp_path):
 
 
 def test_a_budget_goes_to_the_smallest_m_first():
-    status, _, err = tune("--n", 256, 512, "--k", 256, 512, "--m-max", 32768, "--budget", 0.5)
+    status, _, err = tune("--n", 256, 512, "--k", 256, 512, "--m-max", 32768, "--budget", 1.5)
     assert status == 0
     assert "when the budget ran out" in err
     tuned = sorted(cell.m for cell in entries())

@@ -110,12 +110,13 @@ def test_a_full_disk_is_one_line_and_leaves_a_valid_file():
 
 
 SERVE = """
-import json, ml_dtypes, numpy as np, paddle_tune
+import json, numpy as np, paddle_tune
 from paddle_tune import _core
 {start}
 weight, scale = np.zeros((32, 64), np.int8), np.ones(64, np.float16)
 for m in 2, 2048:
-    x, out = np.zeros((m, 64), ml_dtypes.float8_e4m3fn), np.zeros((m, 64), np.float16)
+    x, out = np.zeros((m, 64), np.uint8), np.zeros((m, 64), np.float16)
+    x = _core.Tensor(x.ctypes.data, "float8_e4m3fn", x.shape, owner=x)
     _core.fp8int4_gemm(x, weight, scale, out)
 print(json.dumps(paddle_tune.stats()))
 """

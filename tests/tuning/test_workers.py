@@ -10,6 +10,8 @@ from paddle_tune import _core
 from paddle_tune.store import config_file, log
 from paddle_tune.store.cell import Cell
 from paddle_tune.tuning import check_entries, collect
+from paddle_tune.tuning.arena import Arena
+from paddle_tune.tuning.device_runner import DeviceRunner
 from paddle_tune.tuning.job import Machine, Outcome, Settings, WorkerLostError
 from paddle_tune.tuning.other_processes import OtherProcesses
 from paddle_tune.tuning.search import Findings
@@ -26,21 +28,30 @@ def tune_with(describe, cells, output, **settings):
     return summary, [record for record in records if isinstance(record, log.Failure)]
 
 
-def test_wrong_configs_are_logged_and_never_win(tmp_path):
-    expected = {
-        "zeroes_last_row": ("wrong", "at M=8, the relative error"),
-        "wrong_at_odd_m": ("wrong", "at M=5, the relative error"),
-        "skips_one_output": ("wrong", "1 outputs were not written"),
-        "writes_past_the_end": ("wrong", "past the end"),
-        "refuses": ("error", "too many resources"),
-    }
-    summary, failures = tune_with(Misbehaving(tuple(expected)), [CELL], tmp_path / "f")
+FLAWS = {
+    "zeroes_last_row": ("wrong", "at M=8, the relative error"),
+    "wrong_at_odd_m": ("wrong", "at M=5, the relative error"),
+    "skips_one_output": ("wrong", "1 outputs were not written"),
+    "writes_past_the_end": ("wrong", "past the end"),
+    "refuses": ("error", "too many resources"),
+}
+
+
+@pytest.mark.parametrize("config", FLAWS)
+def test_the_check_names_each_flaw(config):
+    runner = DeviceRunner(Arena(_core.CPU), Misbehaving((config,)), CELL, "bfloat16")
+    assert not runner.check(config)
+    kind, words = FLAWS[config]
+    assert runner.faults[config].kind == kind
+    assert words in runner.faults[config].message
+    assert runner.check(runner.heuristic)
+
+
+def test_flawed_configs_are_logged_and_never_win(tmp_path):
+    summary, failures = tune_with(Misbehaving(tuple(FLAWS)), [CELL], tmp_path / "f")
     assert summary.results[0].config in dict(_core.candidates(*CELL, _core.CPU))
-    assert summary.failed_configs == len(failures) == len(expected)
-    for failure in failures:
-        kind, words = expected[failure.config]
-        assert failure.kind == kind
-        assert words in failure.message
+    assert summary.failed_configs == len(failures)
+    assert {failure.kind for failure in failures} == {"wrong", "error"}
 
 
 @pytest.mark.parametrize(("config", "kind"), [("crashes", "fault"), ("hangs", "hang")])

@@ -28,7 +28,7 @@ def decode(data: bytes, dtype: str) -> NDArray[Any]:
     """The exact values, in a wider dtype where NumPy lacks this one."""
     stored = np.frombuffer(data, STORAGE[dtype])
     if dtype == E4M3:
-        return _E4M3_VALUES[stored]
+        return np.asarray(_E4M3_VALUES[stored])
     if dtype == "bfloat16":
         return (stored.astype(np.uint32) << 16).view(np.float32)
     return stored

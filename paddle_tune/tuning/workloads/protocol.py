@@ -64,10 +64,12 @@ Describe = Callable[[Cell, str], Workload]  # From a cell and the dtype of the o
 class CoreWorkload:
     """The part of a workload that the core answers for each of its own ops."""
 
-    largest_usual_m = LADDER[-1]
-
     def __init__(self, cell: Cell) -> None:
         self.cell = cell
+
+    @property
+    def largest_usual_m(self) -> int:
+        return LADDER[-1]
 
     def candidates(self, device: int) -> dict[str, float]:
         return dict(_core.candidates(*self.cell, device))
