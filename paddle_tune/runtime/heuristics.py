@@ -2,7 +2,6 @@
 
 import os
 import threading
-from functools import cache
 
 from paddle_tune import _core
 from paddle_tune.errors import InputError
@@ -12,6 +11,18 @@ from paddle_tune.store.files import StrPath
 VARIABLE = "PADDLE_TUNE_HEURISTIC"
 
 _Models = dict[tuple[str, int], _core.Model]
+
+
+def _read(path: StrPath) -> _Models:
+    return {
+        (model.variant, model.compute_capability): compiled
+        for model, compiled in heuristic_file.read_compiled(path)
+    }
+
+
+# Read on import, so that no call waits for them. They are for GPUs, so a CPU-only build is spared.
+_HAS_SHIPPED = _core.build_info()["cuda"] and os.path.exists(heuristic_file.SHIPPED)
+_SHIPPED = _read(heuristic_file.SHIPPED) if _HAS_SHIPPED else {}
 
 _applied_path: str | None = None
 _from_environment: _Models = {}
@@ -32,7 +43,7 @@ def load_heuristic(path: StrPath) -> int:
 
 
 def refresh_heuristic() -> None:
-    """Loads the shipped models at the first call, and follows PADDLE_TUNE_HEURISTIC."""
+    """Follows PADDLE_TUNE_HEURISTIC."""
     global _applied_path, _from_environment
     path = os.environ.get(VARIABLE, "")
     with _lock:
@@ -57,19 +68,4 @@ def forget() -> None:
 
 
 def _install() -> None:
-    _core.set_models(_shipped() | _from_environment | _loaded)
-
-
-@cache
-def _shipped() -> _Models:
-    # They are for GPUs, so a build without CUDA is spared the reading.
-    if _core.build_info()["cuda"] and os.path.exists(heuristic_file.SHIPPED):
-        return _read(heuristic_file.SHIPPED)
-    return {}
-
-
-def _read(path: StrPath) -> _Models:
-    return {
-        (model.variant, model.compute_capability): model.compile()
-        for model in heuristic_file.read(path)
-    }
+    _core.set_models(_SHIPPED | _from_environment | _loaded)

@@ -33,6 +33,10 @@ class Model(NamedTuple):
 
 
 def read(path: StrPath) -> list[Model]:
+    return [model for model, _ in read_compiled(path)]
+
+
+def read_compiled(path: StrPath) -> list[tuple[Model, _core.Model]]:
     document = files.parse_json(files.decode(files.read_bytes(path, LARGEST_FILE), path), path)
     version = document.get("format") if isinstance(document, dict) else None
     if not isinstance(version, str) or not version.startswith(_NAME):
@@ -76,7 +80,7 @@ def write(path: StrPath, models: Iterable[Model], command: str) -> None:
     files.replace_file(path, f'{{\n{head},\n"models": [{body}]\n}}\n'.encode())
 
 
-def _model(fields: Any) -> Model:
+def _model(fields: Any) -> tuple[Model, _core.Model]:
     missing = [name for name in Model._fields if not isinstance(fields, dict) or name not in fields]
     if missing:
         raise ValueError(f"it lacks {missing[0]}")
@@ -90,7 +94,6 @@ def _model(fields: Any) -> Model:
     if not (isinstance(capability, int) and 0 <= capability <= LARGEST_SIZE):
         raise ValueError(f"its compute_capability is {excerpt(capability)}")
     try:
-        model.compile()
+        return model, model.compile()
     except TypeError:
         raise ValueError("its corrections, features or nodes are of the wrong form") from None
-    return model

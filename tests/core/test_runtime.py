@@ -55,7 +55,7 @@ def counts():
 
 
 def python(code, **environment):
-    environment = os.environ | {"PYTHONPATH": f"{ROOT}:{ROOT}/tests"} | environment
+    environment = os.environ | {"PYTHONPATH": str(ROOT)} | environment
     run = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True)
     assert run.returncode == 0, run.stderr.decode()
     return run.stdout.decode().strip()
@@ -134,7 +134,16 @@ def test_a_missing_file_is_an_error_until_it_is_there(monkeypatch):
 
 
 def test_a_new_process_hits_and_lists_its_misses():
-    code = "from core.test_runtime import call, counts; call(1); call(2); call(2); print(*counts())"
+    code = """
+import ctypes, paddle_tune
+from paddle_tune import _core
+zeros = ctypes.create_string_buffer(4096)
+def view(dtype, *shape): return _core.Tensor(ctypes.addressof(zeros), dtype, shape)
+for m in 1, 2, 2:
+    x, weight = view("float8_e4m3fn", m, 256), view("int8", 16, 256)
+    _core.fp8int4_gemm(x, weight, view("float16", 32), view("float16", m, 32))
+print(paddle_tune.stats()["hits"], paddle_tune.stats()["misses"])
+"""
     settings = {FLAG: write("a.json", 1), "PADDLE_TUNE_MISSES": "misses.jsonl", "HOME": "/proc"}
     assert python(code, **settings) == "1 2"
     assert read_misses("misses.jsonl") == [Cell(OP, 2, 32, 256)]
@@ -230,3 +239,25 @@ def test_every_call_counts_while_files_are_loaded():
     hits, misses = counts()
     call(1)
     assert (hits + misses, counts()) == (900, (hits + 1, misses))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_compiled_paddle_program_reports_without_help_from_python(monkeypatch):
+    paddle = pytest.importorskip("paddle")
+    from paddle_tune import ops
+
+    def layer(x, weight, scale):
+        return ops.fp8int4_gemm(ops.quantize_fp8(x)[0], weight, scale)
+
+    monkeypatch.setenv("PADDLE_TUNE_MISSES", "misses.jsonl")
+    paddle_tune.load(write("a.json", 8, device="NVIDIA_L20"))
+    weights = ops.quantize_int4(paddle.ones([256, 32]))
+    specs = [
+        paddle.static.InputSpec([None, 256]),
+        *map(paddle.static.InputSpec.from_tensor, weights),
+    ]
+    with pytest.warns(paddle_tune.ConfigWarning, match="NVIDIA_L20"):
+        program = paddle.jit.to_static(layer, specs, full_graph=True, backend=None)
+        for m in 1, 7:
+            program(paddle.ones([m, 256]), *weights)
+    assert [cell.m for cell in read_misses("misses.jsonl")] == [1, 8]
