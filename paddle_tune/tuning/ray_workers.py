@@ -3,6 +3,7 @@
 import logging
 import os
 import site
+import socket
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 from unittest import mock
+from urllib.parse import urlsplit
 
 from paddle_tune import _core
 from paddle_tune.errors import InputError, excerpt
@@ -18,7 +20,7 @@ from paddle_tune.tuning.job import Job, Machine, Outcome, Worker, WorkerLostErro
 from paddle_tune.tuning.local_worker import LocalWorker
 from paddle_tune.tuning.session import Notify
 
-_START_SECONDS = 60
+_CONNECT_SECONDS, _START_SECONDS = 10, 60
 _ATTEMPTS = 3  # At one cell, each on a new actor.
 
 
@@ -105,8 +107,8 @@ def ray_workers(
 
 @contextmanager
 def _cluster(address: str, local_cpus: int) -> Iterator[ModuleType]:
-    if not address.strip():
-        raise InputError("--ray is empty; give a cluster's address, or `local`")
+    if address not in ("local", "auto"):
+        _check_reachable(address)
     with ExitStack() as stack:
         options: dict[str, Any] = {}
         if address == "local":
@@ -128,6 +130,21 @@ def _cluster(address: str, local_cpus: int) -> Iterator[ModuleType]:
             raise RuntimeError(f"cannot reach Ray at {address}: {_last_line(error)}") from None
         stack.callback(ray.shutdown)
         yield ray
+
+
+def _check_reachable(address: str) -> None:
+    """Ray itself retries a mistyped address for many minutes."""
+    try:
+        parts = urlsplit(address if "://" in address else f"//{address}")
+        host, port = parts.hostname, parts.port
+    except ValueError:
+        host = port = None
+    if not host or not port:
+        raise InputError(f"--ray is {excerpt(address)}; give HOST:PORT, `auto` or `local`")
+    try:
+        socket.create_connection((host, port), _CONNECT_SECONDS).close()
+    except (OSError, UnicodeError) as error:
+        raise RuntimeError(f"cannot reach Ray at {address}: {error}") from None
 
 
 @contextmanager

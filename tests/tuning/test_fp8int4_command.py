@@ -1,4 +1,5 @@
 import json
+import socket
 
 import pytest
 from command_line import TINY_MODEL, refusal, run, write_json
@@ -118,6 +119,14 @@ def test_only_auto_falls_back_to_the_cpu():
     assert "no GPU" in err
 
 
+def test_an_address_with_no_ray_fails_at_once():
+    with socket.socket() as unanswered:
+        unanswered.bind(("127.0.0.1", 0))
+        status, _, err = tune(*SHAPE, "--ray", f"127.0.0.1:{unanswered.getsockname()[1]}")
+    assert (status, err.count("\n")) == (1, 1)
+    assert "cannot reach Ray" in err
+
+
 def test_a_damaged_file_is_left_alone(tmp_path):
     (tmp_path / "f").write_text('{"a": "b",\n')
     assert "line 2" in refusal("fp8int4", *SHAPE, "--output", "f", "--force")
@@ -142,6 +151,7 @@ def test_a_damaged_file_is_left_alone(tmp_path):
         ("--n 16 --k 16 --budget nan", "nan"),
         ("--n 16 --k 16 --device cpu --gpus 0", "--gpus"),
         ("--n 16 --k 16 --device cpu --output missing/f", "no folder"),
+        ("--n 16 --k 16 --ray no-port", "HOST:PORT"),
         ("--from-misses absent", "absent"),
     ],
 )
