@@ -20,6 +20,17 @@ using DataTypes = std::vector<paddle::DataType>;
 using paddle::DataType;
 using paddle::optional;
 
+// An exception in inference aborts the process. So bad shapes give `rank` unknown sizes there,
+// and the error comes when the program runs.
+template <class Infer>
+Sizes inferred(size_t rank, Infer infer) {
+  try {
+    return infer().to_vector();
+  } catch (const Error&) {
+    return Sizes(rank, kUnknownSize);
+  }
+}
+
 // Weights: prepared on the host, and returned to the device that they came from.
 
 Tensors quantize_int4(const paddle::Tensor& w, const std::string& scale_dtype, int groupsize) {
@@ -33,7 +44,8 @@ Tensors quantize_int4(const paddle::Tensor& w, const std::string& scale_dtype, i
 }
 
 std::vector<Sizes> quantize_int4_shapes(const Sizes& w, const std::string&, int groupsize) {
-  return {fp8int4::packed_shape(w).to_vector(), fp8int4::scale_shape(w, groupsize).to_vector()};
+  return {inferred(2, [&] { return fp8int4::packed_shape(w); }),
+          inferred(groupsize > 0 ? 2 : 1, [&] { return fp8int4::scale_shape(w, groupsize); })};
 }
 
 DataTypes quantize_int4_dtypes(const DataType&, const std::string& scale_dtype) {
@@ -49,7 +61,9 @@ struct Repack {
     kConvert(view(host), view(output));
     return {moved(output, input.place())};
   }
-  static std::vector<Sizes> shapes(const Sizes& input) { return {kOutputShape(input).to_vector()}; }
+  static std::vector<Sizes> shapes(const Sizes& input) {
+    return {inferred(2, [&] { return kOutputShape(input); })};
+  }
   static DataTypes dtypes(const DataType&) { return {DataType::INT8}; }
 };
 using Pack = Repack<fp8int4::packed_shape, fp8int4::pack>;
@@ -67,14 +81,14 @@ Tensors quantize_activations(const paddle::Tensor& x, int groupsize) {
 }
 
 std::vector<Sizes> quantize_activations_shapes(const Sizes& x, int groupsize) {
-  return {x, quantize_fp8::scales_shape(x, groupsize).to_vector()};
+  return {x, inferred(1, [&] { return quantize_fp8::scales_shape(x, groupsize); })};
 }
 
 DataTypes quantize_activations_dtypes(const DataType&) {
   return {DataType::FLOAT8_E4M3FN, DataType::FLOAT32};
 }
 
-// fp8 x int4. Input is a tensor when the op runs, and a shape or a dtype in inference.
+// fp8 x int4. Input is a tensor when the op runs, and a shape in inference.
 
 template <class Input>
 fp8int4::Operands fp8int4_operands(const Input& x, const Input& weight, const Input& scale,
@@ -117,35 +131,20 @@ std::vector<Sizes> fp8int4_gemm_shapes(const Sizes& x, const Sizes& weight, cons
                                        const optional<Sizes>& zero_points,
                                        const optional<Sizes>& bias, const optional<Sizes>& x_scale,
                                        int groupsize) {
-  const auto operands = fp8int4_operands(x, weight, scale, zero_points, bias, x_scale, groupsize);
-  return {fp8int4::output_shape(operands).to_vector()};
+  return {inferred(x.size(), [&] {
+    return fp8int4::output_shape(
+        fp8int4_operands(x, weight, scale, zero_points, bias, x_scale, groupsize));
+  })};
 }
 
-DataTypes fp8int4_gemm_dtypes(const DataType& x, const DataType& weight, const DataType& scale,
-                              const optional<DataType>& zero_points, const optional<DataType>& bias,
-                              const optional<DataType>& x_scale, int groupsize,
-                              const std::string& out_dtype, float, bool, const std::string&,
-                              bool float16_bits) {
-  auto operands = fp8int4_operands(x, weight, scale, zero_points, bias, x_scale, groupsize);
-  if (float16_bits) read_scales_as_float16(operands);
-  fp8int4::check_dtypes(operands, dtype_named(out_dtype));
+DataTypes fp8int4_gemm_dtypes(const DataType&, const DataType&, const DataType&,
+                              const optional<DataType>&, const optional<DataType>&,
+                              const optional<DataType>&, int, const std::string& out_dtype) {
   return {paddle_dtype(out_dtype)};
 }
 
-// Block-scaled fp8, in place.
-
-template <class Input>
-fp8_block::Operands fp8_block_operands(const Input& lhs, const Input& lhs_scales, const Input& rhs,
-                                       const Input& rhs_scales, const optional<Input>& routing,
-                                       int layout) {
-  return {static_cast<fp8_block::Layout>(layout),
-          view(lhs),
-          view(lhs_scales),
-          view(rhs),
-          view(rhs_scales),
-          view(routing).value_or(Tensor{})};
-}
-
+// Block-scaled fp8. It writes in place, so Paddle infers the result from `out`.
+//
 // Paddle copies an input that is not row-major. So strided scales come as the flat run of memory
 // that they lie in, with their real shape and strides as attributes.
 void fp8_block_gemm(const paddle::Tensor& lhs, const paddle::Tensor& lhs_scales,
@@ -153,8 +152,13 @@ void fp8_block_gemm(const paddle::Tensor& lhs, const paddle::Tensor& lhs_scales,
                     paddle::Tensor& out, const optional<paddle::Tensor>& routing, int layout,
                     int64_t expected_m, const std::string& config, const Sizes& scales_shape,
                     const Sizes& scales_strides) {
-  auto operands = fp8_block_operands(lhs, lhs_scales, rhs, rhs_scales, routing, layout);
-  operands.expected_m = expected_m;
+  fp8_block::Operands operands{static_cast<fp8_block::Layout>(layout),
+                               view(lhs),
+                               view(lhs_scales),
+                               view(rhs),
+                               view(rhs_scales),
+                               view(routing).value_or(Tensor{}),
+                               expected_m};
   if (!scales_shape.empty()) {
     operands.lhs_scales.shape = scales_shape;
     operands.lhs_scales.strides = scales_strides;
@@ -162,30 +166,13 @@ void fp8_block_gemm(const paddle::Tensor& lhs, const paddle::Tensor& lhs_scales,
   fp8_block::gemm(operands, view(out), {stream_of(lhs), config, nullptr});
 }
 
-std::vector<Sizes> fp8_block_gemm_shapes(const Sizes& lhs, const Sizes& lhs_scales,
-                                         const Sizes& rhs, const Sizes& rhs_scales,
-                                         const Sizes& out, const optional<Sizes>& routing,
-                                         int layout) {
-  fp8_block::output_shape(fp8_block_operands(lhs, lhs_scales, rhs, rhs_scales, routing, layout));
-  return {out};
-}
-
-DataTypes fp8_block_gemm_dtypes(const DataType& lhs, const DataType& lhs_scales,
-                                const DataType& rhs, const DataType& rhs_scales,
-                                const DataType& out, const optional<DataType>& routing,
-                                int layout) {
-  fp8_block::check_dtypes(fp8_block_operands(lhs, lhs_scales, rhs, rhs_scales, routing, layout),
-                          view(out).dtype);
-  return {out};
-}
-
 }  // namespace
 }  // namespace paddle_tune
 
-// An inference function takes the op's first attributes, as many as it needs.
 #define KERNEL(function) PD_KERNEL(paddle_tune::Translating<paddle_tune::function>::call)
-#define SHAPES(function) PD_INFER_SHAPE(paddle_tune::Translating<paddle_tune::function>::call)
-#define DTYPES(function) PD_INFER_DTYPE(paddle_tune::Translating<paddle_tune::function>::call)
+// An inference function takes the op's first attributes, as many as it needs.
+#define SHAPES(function) PD_INFER_SHAPE(paddle_tune::function)
+#define DTYPES(function) PD_INFER_DTYPE(paddle_tune::function)
 
 PD_BUILD_OP(paddle_tune_quantize_int4)
     .Inputs({"w"})
@@ -233,6 +220,4 @@ PD_BUILD_OP(paddle_tune_fp8_block_gemm)
             "scales_shape: std::vector<int64_t>", "scales_strides: std::vector<int64_t>"})
     .Outputs({"result"})
     .SetInplaceMap({{"out", "result"}})
-    .SetKernelFn(KERNEL(fp8_block_gemm))
-    .SetInferShapeFn(SHAPES(fp8_block_gemm_shapes))
-    .SetInferDtypeFn(DTYPES(fp8_block_gemm_dtypes));
+    .SetKernelFn(KERNEL(fp8_block_gemm));

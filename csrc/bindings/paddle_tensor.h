@@ -53,18 +53,7 @@ inline paddle::DataType paddle_dtype(std::string_view wanted) {
   fail("there is no dtype named ", wanted);
 }
 
-// Inference knows only a tensor's dtype, or only its shape.
-inline Tensor view(paddle::DataType given) {
-  Tensor result;
-  for (const auto& [dtype, name] : kDataTypeNames) {
-    if (dtype != given) continue;
-    result.dtype = dtype_named(name);
-    result.other_dtype = name;
-    break;
-  }
-  return result;
-}
-
+// Inference knows only a tensor's shape.
 inline Tensor view(const std::vector<int64_t>& shape) {
   Tensor result;
   result.shape = shape;
@@ -73,7 +62,13 @@ inline Tensor view(const std::vector<int64_t>& shape) {
 
 // Paddle has made every input of a custom op row-major.
 inline Tensor view(const paddle::Tensor& tensor) {
-  Tensor result = view(tensor.dtype());
+  Tensor result;
+  for (const auto& [dtype, name] : kDataTypeNames) {
+    if (dtype != tensor.dtype()) continue;
+    result.dtype = dtype_named(name);
+    result.other_dtype = name;
+    break;
+  }
   result.shape = Shape(tensor.dims().Get(), tensor.dims().size());
   if (!tensor.has_allocation()) fail("a tensor of shape ", result.shape, " holds no data");
   result.device = device_of(tensor);

@@ -166,7 +166,7 @@ def test_default_to_static_needs_no_graph_break():
             assert same_bits(static(x, w), quantized_matmul(x, w))
 
 
-def test_tracing_finds_bad_arguments(rng):
+def test_bad_arguments_under_to_static(rng):
     (x, weight, scale), _ = operands(rng)
 
     def traced(**keywords):
@@ -181,3 +181,18 @@ def test_tracing_finds_bad_arguments(rng):
         traced()(paddle.zeros([3, 64]), weight, scale)
     with pytest.raises(TypeError, match="out_scale must be a float"):
         traced(out_scale=paddle.to_tensor(2.0))(x, weight, scale)
+    with pytest.raises(ValueError, match="1368"):
+        paddle.jit.to_static(quantized_matmul, full_graph=True)(
+            paddle.ones([2, 1368]), paddle.ones([1368, 16])
+        )
+
+
+@pytest.mark.parametrize("full_graph", [True, False])
+def test_to_static_with_weights_from_a_closure(rng, full_graph):
+    (x, weight, scale), expected = operands(rng)
+
+    def gemm(x):
+        return ops.fp8int4_gemm(x, weight, scale)
+
+    out = paddle.jit.to_static(gemm, full_graph=full_graph, backend=None)(x)
+    assert relative_error(array(out), expected) < ERROR_BOUND["bfloat16"]
