@@ -149,7 +149,7 @@ def install() -> list[str]:
     deep_gemm = getattr(gpu_ops, "deep_gemm", None) or _import_if_present(
         f"{_OPS_MODULE}.deep_gemm"
     )
-    homes = [(_OPS_MODULE, gpu_ops, _GEMM_NAMES)]
+    homes: list[tuple[str, object, tuple[str, ...]]] = [(_OPS_MODULE, gpu_ops, _GEMM_NAMES)]
     if deep_gemm is not None:  # FastDeploy's builds for Ada have none.
         homes.append((f"{_OPS_MODULE}.deep_gemm", deep_gemm, _DEEP_GEMM_NAMES))
 

@@ -65,6 +65,12 @@ class W4A8Linear(paddle.nn.Layer):  # type: ignore[misc]
             f"groupsize={self.groupsize}, bias={self.bias is not None}"
         )
 
+    def _apply(self, func: Any, device: Any, dtype: Any, *rest: Any, **keywords: Any) -> None:
+        # Layer.to(dtype=...) would cast the packed weights too. Only a move applies to this layer.
+        if device is not None:
+            super()._apply(func, device, None, *rest, **keywords)
+            self._guard_layout_version()
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._guard_layout_version()

@@ -1,5 +1,6 @@
 """Checks of Python types. The core checks shapes, dtypes, devices and values."""
 
+import math
 import numbers
 import operator
 from collections.abc import Iterable
@@ -73,7 +74,7 @@ def host_float(name: str, value: float | Tensor) -> float:
         raise _wrong_type(name, value, "a number")
     if not isinstance(value, np.ndarray) and (not paddle.in_dynamic_mode() or is_capturing(value)):
         raise TypeError(f"{name} must be a float under to_static or graph capture, not a tensor")
-    if value.size != 1:
+    if math.prod(value.shape) != 1:
         raise ValueError(f"{name} must hold one value, but has shape {list(value.shape)}")
     return float(value.item())
 
@@ -81,8 +82,8 @@ def host_float(name: str, value: float | Tensor) -> float:
 def dtype_name(name: str, dtype: Any, choices: tuple[str, ...]) -> str:
     """The name of a dtype that was given by name, or as Paddle's or NumPy's object."""
     try:
-        found = _DTYPE_NAMES.get(dtype) or np.dtype(dtype).name
-    except TypeError:
+        found = _DTYPE_NAMES.get(dtype) or (dtype if type(dtype) is str else np.dtype(dtype).name)
+    except (TypeError, ValueError):
         found = ""
     if found not in choices:
         raise ValueError(f"{name} must be {' or '.join(choices)}, not {excerpt(dtype)}")

@@ -65,11 +65,11 @@ def _gemm(
     config = checked.config_text(config)
     scales_shape, scales_strides = [], []
     if paddle.in_dynamic_mode():
-        if not out.is_contiguous() and out.size > 0:  # Paddle would hand the op a copy.
+        if not out.is_contiguous() and 0 not in out.shape:  # Paddle would hand the op a copy.
             raise ValueError(
                 f"out must be contiguous, but has strides {out.strides} for shape {list(out.shape)}"
             )
-        if not lhs_scales.is_contiguous() and lhs_scales.size > 0:
+        if not lhs_scales.is_contiguous() and 0 not in lhs_scales.shape:
             scales_shape, scales_strides = list(lhs_scales.shape), lhs_scales.strides
             lhs_scales = _memory_of(lhs_scales)
     if may_tune(lhs_data, config):
@@ -89,7 +89,7 @@ def _memory_of(strided: Tensor) -> Tensor:
 
 
 def _tune(layout: _Layout, lhs: Tensor, rhs: Tensor, expected_m: int) -> None:
-    if lhs.ndim < 2 or rhs.ndim != (2 if layout == "dense" else 3) or rhs.size == 0:
+    if lhs.ndim < 2 or rhs.ndim != (2 if layout == "dense" else 3) or 0 in rhs.shape:
         return  # The op says what is wrong.
     groups = 1 if layout == "dense" else rhs.shape[0]
     m = _core.fp8_block_m(layout, lhs.shape[-2], groups, expected_m)

@@ -28,6 +28,9 @@ def call(op: str, *arguments: object) -> list[Tensor]:
         if str(error).startswith(_UNTUNED):
             raise _core.UntunedError(str(error).removeprefix(_UNTUNED)) from None
         raise
+    if not paddle.in_dynamic_mode():
+        for output in outputs:  # Else a program with a trainable layer wants our gradient.
+            output.stop_gradient = True
     return outputs
 
 

@@ -12,7 +12,7 @@ def may_tune(data: Tensor, config: str | None) -> bool:
 def tune_if_new(op: str, m: int, n: int, k: int, data: Tensor, dtype: str = "bfloat16") -> None:
     """Leaves an unsupported shape to the op, whose error names the argument."""
     device = data.place.gpu_device_id() if data.place.is_gpu_place() else _core.CPU
-    if data.size == 0 or _core.why_unsupported(op, n, k, device) is not None:
+    if 0 in data.shape or _core.why_unsupported(op, n, k, device) is not None:
         return
     if _core.table_config(op, m, n, k, device) is None:
         from paddle_tune.tuning import tune_cell  # Serving does not pay for this import.

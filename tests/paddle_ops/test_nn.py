@@ -75,6 +75,27 @@ def test_saved_as_a_static_program(rng, tmp_path):
         assert same_bits(loaded(x), layer(x))
 
 
+@pytest.mark.parametrize("full_graph", [True, False])
+def test_traced_behind_a_trainable_layer(rng, full_graph):
+    from paddle.jit.sot.utils import min_graph_size_guard
+
+    model = paddle.nn.Sequential(paddle.nn.Linear(8, 192), W4A8Linear.from_linear(linear(rng)))
+    x = paddle.randn([3, 8])
+    expected = model(x).numpy()
+    with min_graph_size_guard(0):
+        out = paddle.jit.to_static(model, full_graph=full_graph, backend=None)(x)
+    assert relative_error(out.numpy(), expected) < ERROR_BOUND["bfloat16"]
+
+
+def test_casting_a_model_leaves_the_packed_weights(rng):
+    model = paddle.nn.Sequential(W4A8Linear.from_linear(linear(rng)))
+    x = paddle.randn([3, 192]).astype("bfloat16")
+    expected = model(x)
+    model.to(dtype="bfloat16")
+    model.to("cpu", "float16")
+    assert same_bits(model(x), expected)
+
+
 def test_bad_arguments():
     with pytest.raises(ValueError, match="1368.*16"):
         W4A8Linear.from_linear(paddle.nn.Linear(1368, 16))
