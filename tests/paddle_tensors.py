@@ -5,6 +5,7 @@ import pytest
 from reference import BFLOAT16, E4M3
 
 paddle = pytest.importorskip("paddle")
+paddle.set_device("cpu")
 
 _CARRIERS = {"float8_e4m3fn": np.int8, "bfloat16": np.int16}
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 _FUNCTION = re.compile(r"Function properties for (\S+)")
 _SPILL = re.compile(r"(\d+) bytes spill (?:stores|loads)")
-_SERIALISED = re.compile(r"\(C75\d\d\) Potential Performance Loss.*")
+_SERIALISED = re.compile(r"Potential Performance Loss.*")  # ptxas's C75xx notes
 
 
 def scan(lines: Iterable[str]) -> tuple[int, list[str]]:

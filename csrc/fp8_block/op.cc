@@ -132,8 +132,6 @@ void check_placement(const Operands& operands, const Tensor& out) {
   }
 }
 
-}  // namespace
-
 Shape output_shape(const Operands& operands) {
   const Sizes sizes = checked_sizes(operands);
   check_scale_shapes(operands, sizes);
@@ -158,6 +156,8 @@ void check_dtypes(const Operands& operands, DType out_dtype) {
   }
   check_dtype("out", out_dtype, {DType::kBFloat16});
 }
+
+}  // namespace
 
 void gemm(const Operands& operands, const Tensor& out, const CallOptions& options) {
   const Layout layout = operands.layout;

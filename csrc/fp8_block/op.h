@@ -20,10 +20,6 @@ struct Operands {
   int64_t expected_m = 0;  // Masked: a hint of the rows in a group.
 };
 
-// For inference: the first reads only shapes, which may be unknown, and the second only dtypes.
-Shape output_shape(const Operands& operands);
-void check_dtypes(const Operands& operands, DType out_dtype);
-
 // Checks everything, picks a config and launches it. out is bfloat16.
 void gemm(const Operands& operands, const Tensor& out, const CallOptions& options);
 

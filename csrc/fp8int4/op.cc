@@ -83,6 +83,18 @@ void check_placement(const Operands& operands, const Tensor& out) {
   if (operands.x_scale) placement.check_dense("x_scale", *operands.x_scale);
 }
 
+void check_dtypes(const Operands& operands, DType out_dtype) {
+  check_dtype("x", operands.x, {DType::kFloat8E4M3});
+  check_dtype("weight", operands.weight, {DType::kInt8});
+  check_floating("scale", operands.scale);
+  if (operands.zero_points) {
+    check_dtype("zero_points, which follows scale,", *operands.zero_points, {operands.scale.dtype});
+  }
+  if (operands.bias) check_floating("bias", *operands.bias);
+  if (operands.x_scale) check_dtype("x_scale", *operands.x_scale, {DType::kFloat32});
+  check_dtype("out_dtype", out_dtype, {DType::kFloat16, DType::kBFloat16});
+}
+
 }  // namespace
 
 Shape output_shape(const Operands& operands) {
@@ -110,18 +122,6 @@ Shape output_shape(const Operands& operands) {
   if (operands.bias) check_shape("bias", operands.bias->shape, {n}, "[N]");
   if (operands.x_scale) check_x_scale(operands.x_scale->shape, tokens);
   return tokens.with_last(n);
-}
-
-void check_dtypes(const Operands& operands, DType out_dtype) {
-  check_dtype("x", operands.x, {DType::kFloat8E4M3});
-  check_dtype("weight", operands.weight, {DType::kInt8});
-  check_floating("scale", operands.scale);
-  if (operands.zero_points) {
-    check_dtype("zero_points, which follows scale,", *operands.zero_points, {operands.scale.dtype});
-  }
-  if (operands.bias) check_floating("bias", *operands.bias);
-  if (operands.x_scale) check_dtype("x_scale", *operands.x_scale, {DType::kFloat32});
-  check_dtype("out_dtype", out_dtype, {DType::kFloat16, DType::kBFloat16});
 }
 
 void gemm(const Operands& operands, const Tensor& out, const CallOptions& options) {

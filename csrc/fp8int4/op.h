@@ -21,9 +21,8 @@ struct Operands {
   bool fast_accum = false;  // Groups ignore it.
 };
 
-// For inference: the first reads only shapes, which may be unknown, and the second only dtypes.
+// Reads only shapes, which may be unknown, so inference can use it.
 Shape output_shape(const Operands& operands);
-void check_dtypes(const Operands& operands, DType out_dtype);
 
 // Checks everything, picks a config and launches it.
 void gemm(const Operands& operands, const Tensor& out, const CallOptions& options);

@@ -19,6 +19,7 @@ SERVER = """
 import json, paddle, paddle_tune
 from paddle_tune.nn import W4A8Linear
 
+paddle.set_device("cpu")
 layer = W4A8Linear.from_linear(paddle.nn.Linear(64, 32))
 static = paddle.jit.to_static(layer.forward, [paddle.static.InputSpec([None, 64])], full_graph=True)
 layer(paddle.randn([7, 64]))
@@ -43,7 +44,7 @@ def hits_and_misses():
 
 
 def test_a_new_process_counts_hits_on_a_tuned_file(monkeypatch):
-    monkeypatch.setattr(paddle_tune._core, "gpu_count", lambda: 0)  # This Paddle is on the CPU.
+    monkeypatch.setattr(paddle_tune._core, "gpu_count", lambda: 0)  # The calls are on the CPU.
     fastdeploy.tune_scaled_gemm_f8_i4_f16([32], [64])
     W4A8Linear(64, 32)(paddle.randn([3, 64]))
     assert hits_and_misses() == (1, 0)
