@@ -20,8 +20,8 @@ struct Cost {
 
   // The first three overlap, but never perfectly.
   double total() const {
-    const double longest = compute > memory ? (compute > cache ? compute : cache)
-                                            : (memory > cache ? memory : cache);
+    const double longest =
+        compute > memory ? (compute > cache ? compute : cache) : (memory > cache ? memory : cache);
     return longest + 0.1 * (compute + memory + cache - longest) + overhead;
   }
 };

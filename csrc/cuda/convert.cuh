@@ -9,6 +9,12 @@
 
 namespace paddle_tune::cuda {
 
+// A lane's four sums in one chunk of 8 columns of a tensor-core result.
+template <int kCount>
+__device__ __forceinline__ float4 chunk_of(const float (&sums)[kCount], int chunk) {
+  return {sums[4 * chunk], sums[4 * chunk + 1], sums[4 * chunk + 2], sums[4 * chunk + 3]};
+}
+
 // The dtype is float16 or bfloat16; `first` takes the low half.
 __device__ __forceinline__ uint32_t pack_pair(float first, float second, DType dtype) {
   uint32_t bits;

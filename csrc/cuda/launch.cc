@@ -3,13 +3,11 @@
 #include <cudaTypedefs.h>
 #include <cuda_runtime.h>
 
-#include <algorithm>
 #include <set>
 #include <utility>
 
 #include "core/cuda_error.h"
 #include "core/error.h"
-#include "core/integer.h"
 
 namespace paddle_tune::cuda {
 namespace {
@@ -105,19 +103,6 @@ void launch_kernel(const void* kernel, const void* params, const Grid& grid,
   }
   void* arguments[] = {const_cast<void*>(params)};
   check_cuda(cudaLaunchKernelExC(&config, kernel, arguments), "launching a kernel");
-}
-
-int processors_for_clusters(const DeviceInfo& device, int cluster_blocks) {
-  // A 132-processor Hopper has groups of 16 or 18 and runs 30 clusters of 4, or 15 of 8.
-  const int usable = cluster_blocks <= 2 ? device.processors : device.processors * 10 / 11;
-  return std::max(usable / cluster_blocks, 1) * cluster_blocks;
-}
-
-int band_height(int tile_rows, int64_t row_bytes, const DeviceInfo& device) {
-  // A band stays in L2 while the weights stream past it. Where few rows would fit, a nearly square
-  // wave of tiles reads the least.
-  const int64_t rows = std::clamp<int64_t>(device.l2_bytes / 4 / row_bytes, 1536, 2048);
-  return static_cast<int>(ceil_div(rows, tile_rows));
 }
 
 }  // namespace paddle_tune::cuda

@@ -32,12 +32,4 @@ struct Grid {
 void launch_kernel(const void* kernel, const void* params, const Grid& grid,
                    const DeviceInfo& device, Stream stream);
 
-// How many blocks the card runs at once, one a multiprocessor, in clusters of this size. A cluster
-// cannot span two of the card's groups of multiprocessors, so large ones leave some idle. Without
-// a GPU, as when a heuristic is fitted, and with one, the answer must be the same: it is a rule.
-int processors_for_clusters(const DeviceInfo& device, int cluster_blocks);
-
-// The tile rows in a band of the raster, given each one's rows of `row_bytes`.
-int band_height(int tile_rows, int64_t row_bytes, const DeviceInfo& device);
-
 }  // namespace paddle_tune::cuda

@@ -4,16 +4,9 @@
 // every consumer warp is done with it, in every block that shares multicast loads with this one.
 #pragma once
 
-#include "cuda/hopper.cuh"
-#include "cuda/tiling.h"
+#include "cuda/cluster.cuh"
 
 namespace paddle_tune::cuda {
-
-// The blocks of a cluster that load for each other: consecutive ranks, this block among them.
-struct Sharers {
-  int first_rank = 0;
-  int count = 1;
-};
 
 class Pipeline {
  public:

@@ -21,9 +21,11 @@ __device__ __forceinline__ int lane_index() {
 }
 
 // The reduction lands in a uniform register, and so does all that follows from it.
-__device__ __forceinline__ int warp_index() {
-  return __reduce_max_sync(kAllLanes, threadIdx.x / kWarpSize);
+__device__ __forceinline__ int uniform(int same_in_all_lanes) {
+  return __reduce_max_sync(kAllLanes, same_in_all_lanes);
 }
+
+__device__ __forceinline__ int warp_index() { return uniform(threadIdx.x / kWarpSize); }
 
 __device__ __forceinline__ void named_barrier(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
@@ -69,6 +71,12 @@ __device__ __forceinline__ void load_matrices(uint32_t (&words)[4], uint32_t row
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                : "r"(row_address)
                : "memory");
+}
+
+// Transposes an 8x8 matrix of 16-bit values, of which lane 4*g + t holds pair t of row g.
+__device__ __forceinline__ uint32_t transpose_matrix(uint32_t pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
 }
 
 // Copies 4 or 16 bytes in the background; writes zeros and reads nothing unless `in_bounds`.

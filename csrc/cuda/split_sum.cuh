@@ -4,7 +4,7 @@
 // part sends each unit to its owner's buffer, [part][slot][lane], and the owner adds the parts.
 #pragma once
 
-#include "cuda/hopper.cuh"
+#include "cuda/cluster.cuh"
 
 namespace paddle_tune::cuda {
 
@@ -14,14 +14,12 @@ struct SplitSum {
   uint32_t buffer;
   uint32_t barrier;  // An mbarrier with one arrival, used once.
   int units;         // In the tile.
-  int blocks;        // That split K.
-  int block;         // This one among them.
   int local_parts;   // Parts of K within a block.
-  int first_rank;    // The cluster rank of block 0,
-  int rank_stride;   // and the step to the next.
+  const ClusterPlace& place;
+  int blocks = place.cluster.k, block = place.rank_k;
 
-  __device__ int slots() const { return (units + blocks - 1) / blocks; }
-  __device__ int owned_slots() const { return (units - block + blocks - 1) / blocks; }
+  __device__ int slots() const { return ceil_div<unsigned>(units, blocks); }
+  __device__ int owned_slots() const { return ceil_div<unsigned>(units - block, blocks); }
 
   // By one thread, at any time after the barrier was initialised.
   __device__ void expect() const {
@@ -39,7 +37,7 @@ struct SplitSum {
       if (owner == block) {
         store_shared(address, value(i));
       } else {
-        const int rank = first_rank + owner * rank_stride;
+        const int rank = place.rank_with_k(owner);
         store_remote(address_in_block(address, rank), value(i), address_in_block(barrier, rank));
       }
       if (++owner == blocks) {

@@ -10,6 +10,18 @@ constexpr int kPipelineBarrierBytes = kMostStages * 16;
 constexpr int kTileAlignment = 1024;        // Of swizzled tiles in shared memory.
 constexpr int kReservedSharedBytes = 1024;  // What the driver takes for each block.
 
+// Neighbouring tiles along N (1, 2 or 4) and M (1 or 2), times parts of K.
+struct ClusterShape {
+  int n = 1, m = 1, k = 1;
+
+  PADDLE_TUNE_HOST_DEVICE int blocks() const { return n * m * k; }
+};
+
+// While the previous kernel finishes, a block prefetches a stage's weights every `period` clocks.
+struct Prefetch {
+  int stages, period;
+};
+
 struct TileIndex {
   int m, n;
 };

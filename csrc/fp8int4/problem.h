@@ -32,6 +32,12 @@ struct Args {
   DType out_dtype = DType::kBFloat16;   // float16 or bfloat16
 };
 
+// The least time that a call's bytes take, at the 90% of the memory bus's peak that kernels reach.
+inline double memory_us(const Problem& problem, const DeviceInfo& device) {
+  const double bytes = problem.n * (problem.k / 2.0) + problem.m * (problem.k + 2.0 * problem.n);
+  return bytes / (0.9 * device.memory_bytes_per_second) * 1e6;
+}
+
 using Family = Backend<Problem, Args>;
 
 const Family& cpu_family();

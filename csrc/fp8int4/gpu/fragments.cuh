@@ -58,9 +58,4 @@ __device__ __forceinline__ void store_chunk(const Output& out, int token, int ch
   if (token + 1 < out.m) pair[out.n / 2] = terms.apply(sums.y, sums.w, out.dtype);
 }
 
-template <int kCount>
-__device__ __forceinline__ float4 chunk_of(const float (&sums)[kCount], int chunk) {
-  return {sums[4 * chunk], sums[4 * chunk + 1], sums[4 * chunk + 2], sums[4 * chunk + 3]};
-}
-
 }  // namespace paddle_tune::fp8int4

@@ -37,24 +37,13 @@ struct TileOrigin {
   int token, channel;
 };
 
-// Ranks in a cluster run along N first, then M, then K.
-struct Block {
+struct Block : cuda::ClusterPlace {
   const WgmmaParams& p;
   uint32_t shared;
-  int rank_n, rank_m, rank_k, cluster;
 
   __device__ Block(const WgmmaParams& params, uint32_t shared_base)
-      : p(params), shared(shared_base) {
-    rank_n = cuda::cluster_rank() & (p.cluster_n - 1);
-    rank_m = cuda::cluster_rank() >> p.log2_cluster_n & (p.cluster_m - 1);
-    rank_k = cuda::cluster_rank() >> p.log2_sharers;
-    cluster = cuda::cluster_index();
-  }
+      : ClusterPlace(params.cluster), p(params), shared(shared_base) {}
 
-  __device__ cuda::Sharers sharers() const {
-    const int count = p.cluster_n * p.cluster_m;
-    return {rank_k * count, count};
-  }
   __device__ cuda::Pipeline pipeline() const {
     return {shared + p.shared.barriers, p.stages, sharers()};
   }
@@ -67,12 +56,14 @@ struct Block {
   template <class S>
   __device__ TileOrigin origin(int position) const {
     const cuda::TileIndex tile = p.raster.at(position);
-    return {(tile.m * p.cluster_m + rank_m) * S::kTokens,
-            (tile.n * p.cluster_n + rank_n) * S::kChannels};
+    return {(tile.m * p.cluster.m + rank_m) * S::kTokens,
+            (tile.n * p.cluster.n + rank_n) * S::kChannels};
   }
 
   // A split sum that reuses the stages waits until the whole cluster is done with them.
-  __device__ bool meets_before_split_sum() const { return p.split_k > 1 && p.shared.results == 0; }
+  __device__ bool meets_before_split_sum() const {
+    return p.cluster.k > 1 && p.shared.results == 0;
+  }
 };
 
 // A consumer warp's place in its block.

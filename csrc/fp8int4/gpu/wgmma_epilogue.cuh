@@ -32,12 +32,10 @@ class Epilogue {
   __device__ void store(Totals<S>& totals, TileOrigin origin) {
     cuda::commit_async_copies();
     cuda::wait_for_async_copies<0>();
-    if (S::kGroupsK > 1 || block_.p.split_k > 1) return store_split(totals, origin);
+    if (S::kGroupsK > 1 || block_.p.cluster.k > 1) return store_split(totals, origin);
     cuda::named_barrier(warpgroup_barrier(), cuda::kWarpgroupSize);
     if (out_.x_scale) apply_x_scale(totals);
     if constexpr (S::kNarrow) {
-      store_directly(totals, origin);
-    } else if (block_.p.knob_direct) {
       store_directly(totals, origin);
     } else {
       store_boxes(totals, origin);
@@ -106,7 +104,8 @@ class Epilogue {
 #pragma unroll
       for (int chunk = 0; chunk < S::kChunks; ++chunk) {
         store_chunk(out_, origin.token + chunk * kChunkTokens + lane_token(),
-                    origin.channel + me_.channel(b), chunk_of(totals[b], chunk), channel_terms);
+                    origin.channel + me_.channel(b), cuda::chunk_of(totals[b], chunk),
+                    channel_terms);
       }
     }
     // The next tile's vectors must not land while these are read.
@@ -125,7 +124,7 @@ class Epilogue {
         const uint32_t second = boxes_.address(lane_token() + 1, byte);
 #pragma unroll
         for (int row = 0; row < S::kBoxTokens; row += kChunkTokens) {
-          const float4 sums = chunk_of(totals[b], (token + row) / kChunkTokens);
+          const float4 sums = cuda::chunk_of(totals[b], (token + row) / kChunkTokens);
           const int offset = row * cuda::kSwizzleBytes;
           cuda::store_shared(first + offset, channel_terms.apply(sums.x, sums.z, out_.dtype));
           cuda::store_shared(second + offset, channel_terms.apply(sums.y, sums.w, out_.dtype));
@@ -137,15 +136,9 @@ class Epilogue {
 
   __device__ void store_split(const Totals<S>& totals, TileOrigin origin) const {
     const WgmmaParams& p = block_.p;
-    const cuda::SplitSum split{block_.shared + p.shared.results,
-                               block_.split_barrier(),
-                               S::kChannels / kAtomSize * S::kChunks,
-                               p.split_k,
-                               block_.rank_k,
-                               S::kGroupsK,
-                               block_.rank_m * p.cluster_n + block_.rank_n,
-                               p.cluster_n * p.cluster_m};
-    if (threadIdx.x == 0 && p.split_k > 1) split.expect();
+    const cuda::SplitSum split{block_.shared + p.shared.results, block_.split_barrier(),
+                               S::kChannels / kAtomSize * S::kChunks, S::kGroupsK, block_};
+    if (threadIdx.x == 0 && p.cluster.k > 1) split.expect();
     if (block_.meets_before_split_sum()) {
       cuda::relaxed_cluster_barrier();
     } else if (p.shared.results == 0) {
@@ -154,7 +147,7 @@ class Epilogue {
 #pragma unroll
     for (int b = 0; b < S::kBlocks; ++b) {
       split.send<S::kChunks>(me_.group_k, me_.strip(b) * S::kChunks,
-                             [&](int chunk) { return chunk_of(totals[b], chunk); });
+                             [&](int chunk) { return cuda::chunk_of(totals[b], chunk); });
     }
     cuda::named_barrier(kConsumerBarrier, kConsumerThreads);
     split.receive(me_.warp, S::kConsumerWarps, [&](int unit, float4 sums) {

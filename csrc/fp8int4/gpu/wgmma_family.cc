@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "cuda/launch.h"
+#include "cuda/planning.h"
 #include "fp8int4/gpu/group_sums.h"
 #include "fp8int4/gpu/wgmma_plan.h"
 
@@ -37,18 +38,18 @@ const void* kernel_of(const WgmmaChoice& choice, const Problem& problem) {
 // The values of K that may be summed between promotions.
 int64_t promotion_depth(const Args& args) {
   if (args.problem.fast_accum) return 8192;
-  return args.out_dtype == DType::kFloat16 ? 256 : 512;
+  return args.out_dtype == DType::kFloat16 ? 256 : 384;
 }
 
 void make_tensor_maps(const WgmmaChoice& choice, const Args& args, WgmmaParams& p) {
   const WgmmaTile& tile = choice.shape();
   const Problem& problem = args.problem;
-  const int slice_tokens = tile.tokens / choice.cluster_n;
+  const int slice_tokens = tile.tokens / choice.cluster.n;
   p.x = cuda::make_tensor_map({args.x, 1, problem.k, problem.m}, 128, slice_tokens, true);
   // A strip of 16 channels has 8 bytes for each value of K.
   p.weight =
       cuda::make_tensor_map({args.weight, 8, problem.k, problem.n / kAtomSize}, tile.stage_depth(),
-                            tile.channels() / kAtomSize / choice.cluster_m, false);
+                            tile.channels() / kAtomSize / choice.cluster.m, false);
   if (!choice.splits() && !tile.is_narrow()) {
     p.out = cuda::make_tensor_map({args.out, 2, problem.n, problem.m}, 64, tile.box_tokens(), true);
   }
@@ -79,50 +80,37 @@ void launch_gemm(const Config& config, const WgmmaChoice& choice, const Args& ar
   p.shared = plan.shared;
   p.raster = plan.raster;
   p.raster.band = config.get("band", p.raster.band);
-  p.cluster_n = choice.cluster_n;
-  p.cluster_m = choice.cluster_m;
-  p.split_k = choice.split_k;
-  p.log2_cluster_n = __builtin_ctz(choice.cluster_n);
-  p.log2_sharers = __builtin_ctz(choice.cluster_n * choice.cluster_m);
+  p.cluster = choice.cluster;
   p.clusters = plan.clusters;
   p.stages = plan.stages;
-  p.depth_stages = cuda::Shares::of(plan.depth_stages, choice.split_k);
-  p.zero_stages = cuda::Shares::of(plan.zero_stages, choice.split_k);
+  p.depth_stages = cuda::Shares::of(plan.depth_stages, choice.cluster.k);
+  p.zero_stages = cuda::Shares::of(plan.zero_stages, choice.cluster.k);
   p.stages_per_promotion = config.get("promote", promotion_depth(args)) / tile.stage_depth();
 
-  // One stage of every block that prefetches, at the pace of the memory bus.
-  const int64_t blocks = int64_t{plan.clusters} * choice.cluster_blocks();
-  const double step_bytes =
-      std::min<double>(plan.raster.tiles_n * choice.cluster_n * choice.split_k,
-                       device.processors * choice.resident) *
-      tile.weight_bytes();
-  p.prefetch_stages = config.get("pf", 24) * 1e6 / step_bytes;
-  p.prefetch_period =
-      step_bytes / device.memory_bytes_per_second * device.clock_hz * config.get("pace", 100) / 100;
-  p.knob_early = config.get("early");
-  p.knob_skew = config.get("skew");
-  p.knob_evict = config.get("evict");
-  p.knob_direct = config.get("direct");
+  p.prefetch = cuda::plan_prefetch(plan.raster, choice.cluster, tile.weight_bytes(),
+                                   choice.resident, device);
+  p.weights_read_once = plan.raster.tiles_m == 1;
+  const int64_t blocks = int64_t{plan.clusters} * choice.cluster.blocks();
   cuda::launch_kernel(kernel_of(choice, args.problem), &p,
-                      {blocks, tile.threads(), plan.shared.total, choice.cluster_blocks()}, device,
+                      {blocks, tile.threads(), plan.shared.total, choice.cluster.blocks()}, device,
                       stream);
 }
 
 Cost cost_of(const WgmmaChoice& choice, const Problem& problem, const DeviceInfo& device) {
   const WgmmaTile& tile = choice.shape();
   const WgmmaPlan plan = plan_of(choice, problem, device);
-  const double blocks = 1.0 * plan.raster.count() * choice.cluster_blocks();
+  const double blocks = 1.0 * plan.raster.count() * choice.cluster.blocks();
   const double rounds =
-      std::ceil(blocks / cuda::processors_for_clusters(device, choice.cluster_blocks()));
-  const double depth = 1.0 * tile.stage_depth() * ceil_div(plan.depth_stages, choice.split_k);
+      std::ceil(blocks / cuda::processors_for_clusters(device, choice.cluster.blocks()));
+  const double depth = 1.0 * tile.stage_depth() * ceil_div(plan.depth_stages, choice.cluster.k);
   const double clocks_per_us = 1700;
   Cost cost;
   const double step = std::max(tile.tokens / 2.0, 22.0) * (1 + 8.0 / tile.tokens);
   cost.compute = rounds * depth / 32 * tile.channels() / 64 * step / clocks_per_us;
   cost.memory = (problem.n * problem.k / 2.0 + problem.m * (problem.k + 2.0 * problem.n)) /
                 device.memory_bytes_per_second * 1.1e6;
-  const double block_bytes = depth * (tile.channels() / 2.0 / choice.cluster_m +
-                                      std::min<double>(tile.tokens, problem.m) / choice.cluster_n);
+  const double block_bytes = depth * (tile.channels() / 2.0 / choice.cluster.m +
+                                      std::min<double>(tile.tokens, problem.m) / choice.cluster.n);
   cost.cache = blocks * block_bytes / 6e6;
   cost.overhead = 2 + rounds * tile.channels() * tile.tokens * (choice.splits() ? 8e-5 : 3e-5);
   return cost;
@@ -148,7 +136,7 @@ class WgmmaFamily : public Family {
             if (cluster_n > 1 && (problem.m <= 16 || tiles_n < cluster_n)) continue;
             if (cluster_m > tiles_m) continue;
             for (int resident = 1; resident <= tile.resident; ++resident) {
-              const WgmmaChoice choice{index, split_k, cluster_n, cluster_m, resident};
+              const WgmmaChoice choice{index, {cluster_n, cluster_m, split_k}, resident};
               if (!fp8int4::why_unusable(choice, problem, device).empty()) continue;
               ranked.emplace_back(cost_of(choice, problem, device).total(), choice);
             }

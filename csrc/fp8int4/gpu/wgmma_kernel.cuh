@@ -31,9 +31,8 @@ __device__ __forceinline__ void consume(const Block& block, int warp) {
   cuda::wait_for_previous_kernel();
   if (threadIdx.x == 0) cuda::arrive(block.started_barrier());
   cuda::let_next_kernel_start();
-  if (p.knob_skew && me.group_n) __nanosleep(p.knob_skew * me.group_n);
 #pragma unroll 1
-  for (int position = block.cluster; position < p.raster.count(); position += p.clusters) {
+  for (int position = cuda::cluster_index(); position < p.raster.count(); position += p.clusters) {
     const TileOrigin origin = block.origin<S>(position);
     Totals<S> totals;
     epilogue.fetch_vectors(origin);
@@ -50,7 +49,6 @@ __global__ void __launch_bounds__(S::kThreads, S::kResident)
   extern __shared__ __align__(cuda::kTileAlignment) char shared[];
   const Block block(p, cuda::shared_address(shared));
   const int warp = cuda::warp_index();
-  if (p.knob_early) cuda::let_next_kernel_start();
   if (warp == S::kConsumerWarps && cuda::elect_one_lane()) {
     cuda::prefetch_map(p.weight);
     cuda::prefetch_map(p.x);
@@ -65,7 +63,7 @@ __global__ void __launch_bounds__(S::kThreads, S::kResident)
     cuda::store_shared(block.shared + p.shared.ones + 4 * cuda::lane_index(), kFourOnes);
     cuda::expose_stores_to_tma();
   }
-  cuda::synchronize_after_init(p.cluster_n * p.cluster_m * p.split_k);
+  cuda::synchronize_after_init(p.cluster.blocks());
 
   if (warp >= S::kConsumerWarps) {
     if constexpr (S::kMovesRegisters) cuda::shrink_registers<S::kProducerRegisters>();

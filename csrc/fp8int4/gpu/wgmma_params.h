@@ -29,15 +29,14 @@ struct WgmmaParams {
   Output output;
   SharedLayout shared;
   cuda::Raster raster;  // Of clusters: each takes cluster_m by cluster_n tiles.
-  int cluster_n, cluster_m, split_k;
-  int log2_cluster_n, log2_sharers;
+  cuda::ClusterShape cluster;
   int clusters;  // In the grid.
   int stages;
   cuda::Shares depth_stages;  // K, in stages.
   cuda::Shares zero_stages;   // Those that follow them.
   int stages_per_promotion;   // Per channel only.
-  int prefetch_stages, prefetch_period;
-  int knob_early, knob_skew, knob_evict, knob_direct;
+  cuda::Prefetch prefetch;
+  bool weights_read_once;
 };
 
 }  // namespace paddle_tune::fp8int4

@@ -3,12 +3,11 @@
 #include <algorithm>
 
 #include "core/error.h"
-#include "cuda/launch.h"
+#include "cuda/planning.h"
 
 namespace paddle_tune::fp8int4 {
 namespace {
 
-constexpr int kLargestCluster = 8;
 constexpr int kUnitBytes = 512;
 
 // More stages than this only delay the next kernel's start.
@@ -17,7 +16,7 @@ constexpr int kMostUsefulStages = 16;
 int split_sum_bytes(const WgmmaChoice& choice) {
   const WgmmaTile& tile = choice.shape();
   const int units = tile.channels() / kAtomSize * tile.tokens / 8;
-  return round_up(units, choice.split_k) * tile.groups_k * kUnitBytes;
+  return round_up(units, choice.cluster.k) * tile.groups_k * kUnitBytes;
 }
 
 // Returns the number of stages, which is too small if the tile does not fit. Scales get room for
@@ -39,9 +38,7 @@ int lay_out(const WgmmaChoice& choice, const Problem& problem, const DeviceInfo&
     result_bytes = tile.groups_n * 2 * tile.box_tokens() * 128;
   const int vector_bytes = round_up(4 * (2 * tile.channels() + tile.groups_n * tile.tokens), 128);
   const int rest = result_bytes + vector_bytes + 128 + cuda::kPipelineBarrierBytes + 16;
-  const int room =
-      std::min(device.shared_bytes_per_block,
-               device.shared_bytes_per_processor / choice.resident - cuda::kReservedSharedBytes);
+  const int room = cuda::shared_room(choice.resident, device);
 
   int stages = std::min((room - rest) / shared.stage_bytes, kMostUsefulStages);
   stages -= stages % tile.groups_k;
@@ -58,8 +55,7 @@ int lay_out(const WgmmaChoice& choice, const Problem& problem, const DeviceInfo&
 }  // namespace
 
 WgmmaChoice WgmmaChoice::of(const Config& config) {
-  WgmmaChoice choice{-1, config.get("split_k", 1), config.get("cluster_n", 1),
-                     config.get("cluster_m", 1), config.get("resident", 1)};
+  WgmmaChoice choice{-1, cuda::cluster_of(config), config.get("resident", 1)};
   const int channels = config.get("tile_n"), tokens = config.get("tile_m");
   const int groups_n = config.get("groups_n"), groups_k = config.get("groups_k", 1);
   for (int i = 0; i < kWgmmaTileCount; ++i) {
@@ -76,14 +72,8 @@ Config WgmmaChoice::config() const {
   Config config{
       "wgmma",
       {{"tile_n", shape().channels()}, {"tile_m", shape().tokens}, {"groups_n", shape().groups_n}}};
-  const std::pair<const char*, int> optional[] = {{"groups_k", shape().groups_k},
-                                                  {"split_k", split_k},
-                                                  {"cluster_n", cluster_n},
-                                                  {"cluster_m", cluster_m},
-                                                  {"resident", resident}};
-  for (const auto& [name, value] : optional) {
-    if (value != 1) config.fields.emplace_back(name, value);
-  }
+  if (shape().groups_k > 1) config.fields.emplace_back("groups_k", shape().groups_k);
+  cuda::add_launch_fields(config, cluster, resident);
   return config;
 }
 
@@ -95,19 +85,10 @@ std::string why_unusable(const WgmmaChoice& choice, const Problem& problem,
   if (!tile.serves(problem.groupsize, problem.zero_points)) {
     return "its tile is not built for this groupsize or for zero points";
   }
-  if (choice.cluster_n != 1 && choice.cluster_n != 2 && choice.cluster_n != 4) {
-    return "cluster_n must be 1, 2 or 4";
-  }
-  if (choice.cluster_m != 1 && choice.cluster_m != 2) return "cluster_m must be 1 or 2";
-  if (tile.tokens % (8 * choice.cluster_n)) return "tile_m must be a multiple of 8 * cluster_n";
-  if (choice.split_k < 1 || choice.split_k > kLargestCluster ||
-      choice.cluster_blocks() > kLargestCluster) {
-    return "split_k * cluster_n * cluster_m must be from 1 to 8";
-  }
-  if (choice.split_k > ceil_div(problem.k, tile.stage_depth())) return "K is too short for split_k";
-  if (choice.resident < 1 || choice.resident > tile.resident) {
-    return concat("resident must be from 1 to ", tile.resident, " for its tile");
-  }
+  const std::string reason =
+      cuda::why_unlaunchable(choice.cluster, choice.resident, tile.tokens, tile.resident,
+                             ceil_div(problem.k, tile.stage_depth()));
+  if (!reason.empty()) return reason;
   SharedLayout shared;
   // A consumer holds one stage while it waits for the next.
   if (lay_out(choice, problem, device, shared) < std::max(3, 2 * tile.groups_k)) {
@@ -124,14 +105,14 @@ WgmmaPlan plan_of(const WgmmaChoice& choice, const Problem& problem, const Devic
   plan.zero_stages = problem.zero_points && !tile.is_narrow()
                          ? ceil_div(problem.k, problem.groupsize * kGroupsPerZeroStage)
                          : 0;
-  const int cluster_tokens = tile.tokens * choice.cluster_m;
+  const int cluster_tokens = tile.tokens * choice.cluster.m;
   plan.raster = {static_cast<int>(ceil_div(problem.m, cluster_tokens)),
-                 static_cast<int>(ceil_div(problem.n, tile.channels() * choice.cluster_n)),
+                 static_cast<int>(ceil_div(problem.n, tile.channels() * choice.cluster.n)),
                  cuda::band_height(cluster_tokens, problem.k, device)};
   plan.clusters = plan.raster.count();
-  if (tile.persists() && choice.split_k == 1) {
+  if (tile.persists() && choice.cluster.k == 1) {
     const int at_once =
-        cuda::processors_for_clusters(device, choice.cluster_blocks()) / choice.cluster_blocks();
+        cuda::processors_for_clusters(device, choice.cluster.blocks()) / choice.cluster.blocks();
     plan.clusters = std::min(plan.clusters, at_once);
   }
   return plan;

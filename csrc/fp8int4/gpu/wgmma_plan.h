@@ -10,16 +10,14 @@ namespace paddle_tune::fp8int4 {
 
 struct WgmmaChoice {
   int tile = -1;  // In kWgmmaTiles.
-  int split_k = 1;
-  int cluster_n = 1, cluster_m = 1;
+  cuda::ClusterShape cluster;
   int resident = 1;  // The blocks that share a multiprocessor's shared memory.
 
   static WgmmaChoice of(const Config& config);
   Config config() const;
 
   const WgmmaTile& shape() const { return kWgmmaTiles[tile]; }
-  int cluster_blocks() const { return cluster_n * cluster_m * split_k; }
-  bool splits() const { return split_k > 1 || shape().groups_k > 1; }
+  bool splits() const { return cluster.k > 1 || shape().groups_k > 1; }
 };
 
 struct WgmmaPlan {

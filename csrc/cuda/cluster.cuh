@@ -1,0 +1,46 @@
+// A block's place in its cluster. Ranks run along N first, then M, then K.
+#pragma once
+
+#include "cuda/hopper.cuh"
+#include "cuda/tiling.h"
+
+namespace paddle_tune::cuda {
+
+// The blocks of a cluster that load for each other: consecutive ranks, this block among them.
+struct Sharers {
+  int first_rank, count;
+};
+
+struct ClusterPlace {
+  const ClusterShape& cluster;
+  int rank_n, rank_m, rank_k;
+
+  __device__ explicit ClusterPlace(const ClusterShape& shape)
+      : cluster(shape),
+        rank_n(cluster_rank() & (shape.n - 1)),
+        rank_m(cluster_rank() >> log2(shape.n) & (shape.m - 1)),
+        rank_k(cluster_rank() >> (log2(shape.n) + log2(shape.m))) {}
+
+  __device__ Sharers sharers() const {
+    return {rank_k * cluster.n * cluster.m, cluster.n * cluster.m};
+  }
+
+  // The rank of the block that has this tile and another part of K.
+  __device__ int rank_with_k(int k) const { return (k * cluster.m + rank_m) * cluster.n + rank_n; }
+
+  // Blocks along N share x and blocks along M share weights. Each loads a slice of the tile's
+  // `rows`, starting at slice_along_*, and multicasts it to blocks_along_*.
+  __device__ int slice_along_n(int rows) const { return rank_n * rows >> log2(cluster.n); }
+  __device__ int slice_along_m(int rows) const { return rank_m * rows >> log2(cluster.m); }
+  __device__ uint16_t blocks_along_n() const {
+    return cluster.n == 1 ? 0 : ((1 << cluster.n) - 1) << (cluster_rank() - rank_n);
+  }
+  __device__ uint16_t blocks_along_m() const {
+    return cluster.m == 1 ? 0 : (1 | 1 << cluster.n) << (cluster_rank() - rank_m * cluster.n);
+  }
+
+ private:
+  __device__ static int log2(int one_two_or_four) { return one_two_or_four >> 1; }
+};
+
+}  // namespace paddle_tune::cuda
