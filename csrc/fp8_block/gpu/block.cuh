@@ -1,0 +1,72 @@
+// What every warp of the block-scaled kernel knows: its tile's shape and its shared memory.
+#pragma once
+
+#include "cuda/pipeline.cuh"
+#include "cuda/wgmma.cuh"
+#include "fp8_block/gpu/schedule.cuh"
+
+namespace paddle_tune::fp8_block {
+
+template <int kIndex>
+struct Block : cuda::ClusterPlace {
+  static constexpr Tile kTile = kTiles[kIndex];
+  static constexpr bool kSwapped = kTile.swapped, kMovesRegisters = kTile.moves_registers();
+  static constexpr int kTokens = kTile.tokens, kChannels = kTile.channels;
+  static constexpr int kConsumerWarps = kTile.warpgroups() * cuda::kWarpgroupWarps;
+  static constexpr int kThreads = kTile.threads(), kResident = kTile.resident;
+  static constexpr int kStageBytes = kTile.stage_bytes(), kNoteBytes = kTile.note_bytes();
+
+  const Params& p;
+  uint32_t shared;
+
+  __device__ Block(const Params& params, uint32_t shared_base)
+      : ClusterPlace(params.cluster), p(params), shared(shared_base) {}
+
+  __device__ cuda::Pipeline pipeline() const {
+    return {shared + p.shared.barriers, p.stages, sharers()};
+  }
+  __device__ uint32_t started_barrier() const {
+    return shared + p.shared.barriers + cuda::kPipelineBarrierBytes;
+  }
+  __device__ uint32_t split_barrier() const { return started_barrier() + cuda::kBarrierBytes; }
+
+  __device__ uint32_t x(int stage) const { return shared + stage * kStageBytes; }
+  __device__ uint32_t weights(int stage) const { return x(stage) + kTokens * kBlock; }
+  __device__ uint32_t work(int stage) const { return shared + p.shared.notes + stage * kNoteBytes; }
+  __device__ uint32_t weight_scales(int stage) const { return work(stage) + sizeof(Work); }
+  __device__ uint32_t token_scales(int stage) const { return weight_scales(stage) + 16; }
+
+  __device__ void write_work(int stage, const Work& value) const {
+    cuda::store_shared(work(stage), reinterpret_cast<const float4&>(value));
+  }
+  __device__ Work read_work(int stage) const {
+    const float4 bits = cuda::load_shared_float4(work(stage));
+    return {__float_as_int(bits.x), __float_as_int(bits.y), cuda::uniform(__float_as_int(bits.z)),
+            __float_as_int(bits.w)};
+  }
+
+  // Which of the matrices of lhs and out.
+  __device__ int matrix(const Work& work) const {
+    return p.args.problem.layout == Layout::kMasked ? work.group : 0;
+  }
+};
+
+// A swapped tile multiplies kFewestTokens << level tokens.
+__device__ __forceinline__ int token_level(int tokens) {
+  return (tokens > kFewestTokens) + (tokens > 2 * kFewestTokens) + (tokens > 4 * kFewestTokens);
+}
+
+// sums = a * b over one stage, left running.
+template <int kSums>
+__device__ __forceinline__ void start_product(float (&sums)[kSums], uint32_t a, uint32_t b) {
+  const uint64_t a_tile = cuda::describe_tile(a), b_tile = cuda::describe_tile(b);
+  cuda::pin(sums);
+  cuda::wgmma_fence();
+#pragma unroll
+  for (int k = 0; k < kBlock; k += cuda::kWgmmaDepth) {
+    cuda::wgmma(sums, cuda::advance_tile(a_tile, k), cuda::advance_tile(b_tile, k), k > 0);
+  }
+  cuda::wgmma_commit();
+}
+
+}  // namespace paddle_tune::fp8_block

@@ -1,0 +1,68 @@
+// The compiled instances of the block-scaled kernel, and its one parameter.
+#pragma once
+
+#include <cuda.h>
+
+#include <iterator>
+
+#include "cuda/tiling.h"
+#include "fp8_block/problem.h"
+
+namespace paddle_tune::fp8_block {
+
+constexpr int kFewestTokens = 16;  // A swapped tile multiplies 16, 32, 64 or 128 tokens.
+constexpr int kTokenLevels = 4;
+constexpr int kSegment =
+    64;  // The channels that share one staged weight scale, and one output box.
+
+struct Tile {
+  // Swapped, weights are wgmma's rows and tokens its columns, of which it takes only as many as
+  // are real. Else tokens are its rows, which makes promotion cheaper.
+  bool swapped;
+  int tokens, channels;
+  int resident;  // The blocks a multiprocessor has registers for.
+
+  constexpr int warpgroups() const { return (swapped ? channels : tokens) / 64; }
+  constexpr bool moves_registers() const { return resident == 1 && warpgroups() > 1; }
+  constexpr int threads() const { return warpgroups() * 128 + (moves_registers() ? 128 : 32); }
+  constexpr int stage_bytes() const { return (tokens + channels) * kBlock; }
+
+  // Beside each stage: the work it opens, its weight scales and its token scales.
+  constexpr int note_bytes() const { return 32 + 4 * tokens; }
+};
+
+// clang-format off
+inline constexpr Tile kTiles[] = {
+    {true, 16, 64, 3},    {true, 32, 64, 3},    {true, 64, 64, 2},    {true, 128, 64, 1},
+    {true, 16, 128, 2},   {true, 32, 128, 2},   {true, 64, 128, 1},   {true, 128, 128, 1},
+    {false, 64, 64, 3},   {false, 64, 128, 2},  {false, 128, 64, 2},  {false, 128, 128, 1},
+    {false, 128, 192, 1}, {false, 128, 256, 1}, {false, 192, 128, 1},
+};
+// clang-format on
+inline constexpr int kTileCount = std::size(kTiles);
+
+// Byte offsets in shared memory, which begins with the stages: x, then weights.
+struct SharedLayout {
+  int results;  // Staging boxes, or the buffer of a split sum.
+  int notes;
+  int barriers;
+  int total;
+};
+
+struct Params {
+  CUtensorMap x[kTokenLevels];  // Swapped: boxes of 16 << i tokens. Else only the first.
+  CUtensorMap weight, out;
+  Args args;
+  SharedLayout shared;
+  cuda::Raster raster;  // Of clusters. Masked: of one full group.
+  cuda::Shares depth_stages;
+  cuda::ClusterShape cluster;
+  int clusters;
+  int stages;
+  cuda::Prefetch prefetch;
+  bool weights_read_once;
+};
+
+const void* kernel_for(int tile);
+
+}  // namespace paddle_tune::fp8_block
