@@ -171,9 +171,10 @@ __device__ __forceinline__ void store_box(const CUtensorMap& map, Coordinates at
       : "memory");
 }
 
-// Returns once this thread's store_box calls have read their shared memory.
+// Returns once all but the last few of this thread's store_box calls have read their shared memory.
+template <int kBoxesLeft>
 __device__ __forceinline__ void wait_for_box_reads() {
-  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kBoxesLeft) : "memory");
 }
 
 // Stores four 8x8 matrices of 16-bit values; lane i gives the address of 16-byte row i.

@@ -74,16 +74,17 @@ __device__ __forceinline__ void synchronize_after_init(int cluster_blocks) {
 }
 
 // Keeps device memory busy while the previous kernel finishes: calls prefetch(0), prefetch(1), ...
-// every `period` clocks, until `started` completes. Issued all at once, the prefetches would hold
+// at the planned pace, until `started` completes. Issued all at once, the prefetches would hold
 // up the real loads whenever there is no previous kernel to wait for.
-template <class Prefetch>
-__device__ __forceinline__ void prefetch_until(uint32_t started, int count, int period,
-                                               Prefetch prefetch) {
+template <class Fetch>
+__device__ __forceinline__ void prefetch_until(uint32_t started, int count, Prefetch plan,
+                                               Fetch prefetch) {
+  if (!plan.enabled) return;
   uint32_t due = static_cast<uint32_t>(clock());
   for (int i = 0; i < count && !has_completed(started, 0);) {
     if (static_cast<int>(static_cast<uint32_t>(clock()) - due) >= 0) {
       prefetch(i++);
-      due += period;
+      due += plan.period;
     }
   }
 }

@@ -61,14 +61,14 @@ int band_height(int tile_rows, int64_t row_bytes, const DeviceInfo& device) {
   return static_cast<int>(ceil_div(rows, tile_rows));
 }
 
-Prefetch plan_prefetch(const Raster& raster, ClusterShape cluster, int stage_weight_bytes,
-                       int resident, const DeviceInfo& device) {
-  // The first row of tiles prefetches at the pace of the memory bus, but no more than an eighth of
-  // L2: beyond that it slows the kernel that is still running more than it helps this one.
+Prefetch plan_prefetch(const Raster& raster, ClusterShape cluster, int depth_stages,
+                       int stage_weight_bytes, int resident, const DeviceInfo& device) {
+  // The first row of tiles prefetches, at the pace of the memory bus. Large weights gain nothing:
+  // their prefetches only slow the kernel that is still running.
   const int64_t blocks = int64_t{raster.tiles_n} * cluster.n * cluster.k;
   const double step_bytes =
       1.0 * std::min<int64_t>(blocks, device.processors * resident) * stage_weight_bytes;
-  return {static_cast<int>(device.l2_bytes / 8 / step_bytes),
+  return {blocks * depth_stages / cluster.k * stage_weight_bytes <= device.l2_bytes / 4,
           static_cast<int>(step_bytes / device.memory_bytes_per_second * device.clock_hz)};
 }
 

@@ -34,8 +34,8 @@ int processors_for_clusters(const DeviceInfo& device, int cluster_blocks);
 // The tile rows in a band of the raster, given each one's rows of `row_bytes`.
 int band_height(int tile_rows, int64_t row_bytes, const DeviceInfo& device);
 
-Prefetch plan_prefetch(const Raster& raster, ClusterShape cluster, int stage_weight_bytes,
-                       int resident, const DeviceInfo& device);
+Prefetch plan_prefetch(const Raster& raster, ClusterShape cluster, int depth_stages,
+                       int stage_weight_bytes, int resident, const DeviceInfo& device);
 
 // The configs of the cheapest choices: those within `factor` of the best, but at most `most`.
 template <class Choice>

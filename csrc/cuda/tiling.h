@@ -10,6 +10,13 @@ constexpr int kPipelineBarrierBytes = kMostStages * 16;
 constexpr int kTileAlignment = 1024;        // Of swizzled tiles in shared memory.
 constexpr int kReservedSharedBytes = 1024;  // What the driver takes for each block.
 
+// See split_sum.cuh.
+constexpr int kSplitUnitBytes = 512;
+constexpr int split_run(int tokens, int blocks) { return ceil_div(tokens / 8, blocks); }
+constexpr int split_sum_bytes(int channels, int tokens, int blocks, int local_parts) {
+  return blocks * local_parts * split_run(tokens, blocks) * channels / 16 * kSplitUnitBytes;
+}
+
 // Neighbouring tiles along N (1, 2 or 4) and M (1 or 2), times parts of K.
 struct ClusterShape {
   int n = 1, m = 1, k = 1;
@@ -19,7 +26,8 @@ struct ClusterShape {
 
 // While the previous kernel finishes, a block prefetches a stage's weights every `period` clocks.
 struct Prefetch {
-  int stages, period;
+  bool enabled;
+  int period;
 };
 
 struct TileIndex {

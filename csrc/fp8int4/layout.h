@@ -35,8 +35,16 @@ constexpr float kDecodedScale = 256;
 // the sign: 0x81 times it sets e4m3's sign bit and lifts the code to twice the magnitude.
 PADDLE_TUNE_HOST_DEVICE inline void decode_word(uint32_t word, uint32_t& even, uint32_t& odd) {
   const uint32_t shifted = word >> 4;
-  even = (word & 0x01010101u) * 0x81u + (word & 0x0f0f0f0fu);
-  odd = (shifted & 0x01010101u) * 0x81u + (shifted & 0x0f0f0f0fu);
+  const uint32_t high = shifted & 0x0f0f0f0fu;
+#if defined(__CUDA_ARCH__) && !defined(V_MASK)
+  // A multiply-add in place of a mask, since logic operations are the scarcer kind.
+  uint32_t low;
+  asm("mad.lo.u32 %0, %1, -16, %2;" : "=r"(low) : "r"(high), "r"(word));
+#else
+  const uint32_t low = word & 0x0f0f0f0fu;
+#endif
+  even = (word & 0x01010101u) * 0x81u + low;
+  odd = (shifted & 0x01010101u) * 0x81u + high;
 }
 
 }  // namespace paddle_tune::fp8int4

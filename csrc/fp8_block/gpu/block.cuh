@@ -16,6 +16,8 @@ struct Block : cuda::ClusterPlace {
   static constexpr int kThreads = kTile.threads(), kResident = kTile.resident;
   static constexpr int kStageBytes = kTile.stage_bytes(), kNoteBytes = kTile.note_bytes();
 
+  static constexpr int kBoxBuffers = kTile.boxes;
+
   const Params& p;
   uint32_t shared;
 

@@ -18,10 +18,11 @@ struct Choice {
   static Choice of(const Config& config) {
     Choice choice{-1, cuda::cluster_of(config), config.get("resident", 1)};
     const int channels = config.get("tile_n"), tokens = config.get("tile_m");
-    const int swapped = config.get("tile_swapped");
+    const int swapped = config.get("tile_swapped"), boxes = config.get("tile_boxes");
     for (int i = 0; i < kTileCount; ++i) {
       const Tile& tile = kTiles[i];
-      if (tile.channels == channels && tile.tokens == tokens && tile.swapped == swapped) {
+      if (tile.channels == channels && tile.tokens == tokens && tile.swapped == swapped &&
+          tile.boxes == boxes) {
         choice.tile = i;
       }
     }
@@ -30,7 +31,8 @@ struct Choice {
 
   Config config() const {
     Config config{"wgmma", {{"tile_n", shape().channels}, {"tile_m", shape().tokens}}};
-    if (shape().swapped) config.fields.emplace_back("tile_swapped", 1);
+    config.fields.emplace_back(shape().swapped ? "tile_swapped" : "tile_boxes",
+                               shape().swapped ? 1 : shape().boxes);
     cuda::add_launch_fields(config, cluster, resident);
     return config;
   }
@@ -41,9 +43,9 @@ struct Choice {
 // Returns the number of stages that fit.
 int lay_out(const Choice& choice, const DeviceInfo& device, SharedLayout& shared) {
   const Tile& tile = choice.shape();
-  int result_bytes = tile.swapped ? 0 : tile.warpgroups() * 2 * 64 * kSegment * 2;
+  int result_bytes = tile.warpgroups() * tile.boxes * 64 * kSegment * 2;
   if (choice.cluster.k > 1) {
-    result_bytes = round_up(tile.channels / 16 * tile.tokens / 8, choice.cluster.k) * 512;
+    result_bytes = cuda::split_sum_bytes(tile.channels, tile.tokens, choice.cluster.k, 1);
   }
   const int barrier_bytes = cuda::kPipelineBarrierBytes + 16;
   const int room = cuda::shared_room(choice.resident, device) - result_bytes - barrier_bytes;
@@ -57,7 +59,8 @@ int lay_out(const Choice& choice, const DeviceInfo& device, SharedLayout& shared
 
 std::string why_choice_unusable(const Choice& choice, const Problem& problem,
                                 const DeviceInfo& device) {
-  if (choice.tile < 0) return "this build has no tile with its tile_n, tile_m and tile_swapped";
+  if (choice.tile < 0)
+    return "this build has no tile with its tile_n, tile_m, tile_swapped and tile_boxes";
   const Tile& tile = choice.shape();
   const cuda::ClusterShape& cluster = choice.cluster;
   const std::string reason = cuda::why_unlaunchable(cluster, choice.resident, tile.tokens,
@@ -146,9 +149,9 @@ class WgmmaFamily : public Family {
 
   std::string why_unusable(const Config& config, const Problem& problem,
                            const DeviceInfo& device) const override {
-    const std::string unknown = cuda::why_unknown_field(
-        config,
-        {"tile_n", "tile_m", "tile_swapped", "split_k", "cluster_n", "cluster_m", "resident"});
+    const std::string unknown =
+        cuda::why_unknown_field(config, {"tile_n", "tile_m", "tile_swapped", "tile_boxes",
+                                         "split_k", "cluster_n", "cluster_m", "resident"});
     return unknown.empty() ? why_choice_unusable(Choice::of(config), problem, device) : unknown;
   }
 
@@ -180,8 +183,9 @@ class WgmmaFamily : public Family {
     p.raster = raster_of(choice, args.rows, problem, device);
     p.depth_stages = cuda::Shares::of(ceil_div(problem.k, kBlock), choice.cluster.k);
     p.cluster = choice.cluster;
-    p.prefetch =
-        cuda::plan_prefetch(p.raster, p.cluster, tile.channels * kBlock, choice.resident, device);
+    p.split_run = cuda::split_run(tile.tokens, choice.cluster.k);
+    p.prefetch = cuda::plan_prefetch(p.raster, p.cluster, ceil_div(problem.k, kBlock),
+                                     tile.channels * kBlock, choice.resident, device);
     p.weights_read_once = problem.m <= tile.tokens * choice.cluster.m;
 
     const int blocks = p.cluster.blocks();

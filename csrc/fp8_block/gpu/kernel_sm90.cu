@@ -20,10 +20,7 @@ namespace {
 
 template <class B>
 __device__ __forceinline__ void consume(const B& block, int warp) {
-  const int warpgroup = warp / cuda::kWarpgroupWarps;
   cuda::Pipeline pipeline = block.pipeline();
-  Boxes boxes(block.shared + block.p.shared.results + warpgroup * 2 * Boxes::kBoxBytes,
-              1 + warpgroup);
   cuda::wait_for_previous_kernel();
   if (threadIdx.x == 0) cuda::arrive(block.started_barrier());
   cuda::let_next_kernel_start();
@@ -34,10 +31,10 @@ __device__ __forceinline__ void consume(const B& block, int warp) {
     if constexpr (B::kSwapped) {
       consume_swapped<kFewestTokens>(block, pipeline, warp, work);
     } else {
-      consume_upright(block, pipeline, boxes, warp, work);
+      consume_upright(block, pipeline, warp, work);
     }
   }
-  if constexpr (!B::kSwapped) boxes.finish();
+  if constexpr (!B::kSwapped) boxes_of(block, warp).finish();
 }
 
 template <class B>

@@ -64,10 +64,9 @@ __device__ __forceinline__ void produce(const B& block) {
   if (dense) {
     work = schedule.next();
     if (work.token < B::kTokens * p.cluster.m && cuda::elect_one_lane()) {
-      cuda::prefetch_until(
-          block.started_barrier(), min(count, p.prefetch.stages), p.prefetch.period, [&](int i) {
-            cuda::prefetch_box(p.weight, {(first + i) * kBlock, work.channel + slice_channel});
-          });
+      cuda::prefetch_until(block.started_barrier(), count, p.prefetch, [&](int i) {
+        cuda::prefetch_box(p.weight, {(first + i) * kBlock, work.channel + slice_channel});
+      });
     }
     __syncwarp();
   }

@@ -26,6 +26,26 @@ __device__ __forceinline__ void store_unit(const B& block, const Work& work, int
       odd ? uint2{other, high} : uint2{low, other};
 }
 
+// Stores two tokens of a split sum. A lane has channels i and i + 8 of its strip, and trades one of
+// them with its neighbour for two that are adjacent.
+template <class B>
+__device__ __forceinline__ void store_pair(const B& block, const Work& work, int strip, int token,
+                                           float4 sums) {
+  const int64_t n = block.p.args.problem.n;
+  const int lane = cuda::lane_index();
+  const bool odd = lane % 2;
+  const uint32_t low = cuda::pack_pair(sums.x, sums.y, DType::kBFloat16);
+  const uint32_t high = cuda::pack_pair(sums.z, sums.w, DType::kBFloat16);
+  const uint32_t other = __shfl_xor_sync(cuda::kAllLanes, odd ? low : high, 1);
+  const uint32_t first = odd ? other : low, second = odd ? high : other;
+  const int channel = work.channel + 16 * strip + odd * 8 + lane % 8 / 2 * 2;
+  if (channel >= n) return;
+  uint32_t* pair =
+      static_cast<uint32_t*>(block.p.args.out) + ((work.token + token) * n + channel) / 2;
+  pair[0] = __byte_perm(first, second, 0x5410);
+  if (token + 1 < work.tokens) pair[n / 2] = __byte_perm(first, second, 0x7632);
+}
+
 template <int kTokens, class B>
 __device__ __forceinline__ void consume_swapped(const B& block, cuda::Pipeline& pipeline, int warp,
                                                 const Work& work) {
@@ -66,14 +86,14 @@ __device__ __forceinline__ void consume_swapped(const B& block, cuda::Pipeline& 
     }
     return;
   }
-  const cuda::SplitSum split{block.shared + p.shared.results, block.split_barrier(),
-                             B::kConsumerWarps * kChunks, 1, block};
+  const cuda::SplitSum<B::kConsumerWarps, kChunks, 1, B::kConsumerWarps> split{
+      block, block.shared + p.shared.results, block.split_barrier(), p.split_run};
   if (threadIdx.x == 0) split.expect();
-  split.send<kChunks>(0, warp * kChunks, [&](int chunk) { return cuda::chunk_of(totals, chunk); });
+  split.send(0, warp, totals);
   cuda::named_barrier(1, B::kConsumerWarps * cuda::kWarpSize);
-  split.receive(warp, B::kConsumerWarps, [&](int unit, float4 sum) {
-    store_unit(block, work, unit / kChunks, unit % kChunks, sum);
-  });
+  const int strip = split.strip_received(warp);
+  split.receive(warp, work.tokens,
+                [&](int token, float4 sum) { store_pair(block, work, strip, token, sum); });
 }
 
 }  // namespace paddle_tune::fp8_block

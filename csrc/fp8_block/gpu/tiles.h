@@ -20,7 +20,8 @@ struct Tile {
   // are real. Else tokens are its rows, which makes promotion cheaper.
   bool swapped;
   int tokens, channels;
-  int resident;  // The blocks a multiprocessor has registers for.
+  int resident;   // The blocks a multiprocessor has registers for.
+  int boxes = 0;  // Upright: the segments of a warpgroup's output that can be staged at once.
 
   constexpr int warpgroups() const { return (swapped ? channels : tokens) / 64; }
   constexpr bool moves_registers() const { return resident == 1 && warpgroups() > 1; }
@@ -35,8 +36,9 @@ struct Tile {
 inline constexpr Tile kTiles[] = {
     {true, 16, 64, 3},    {true, 32, 64, 3},    {true, 64, 64, 2},    {true, 128, 64, 1},
     {true, 16, 128, 2},   {true, 32, 128, 2},   {true, 64, 128, 1},   {true, 128, 128, 1},
-    {false, 64, 64, 3},   {false, 64, 128, 2},  {false, 128, 64, 2},  {false, 128, 128, 1},
-    {false, 128, 192, 1}, {false, 128, 256, 1}, {false, 192, 128, 1},
+    {false, 64, 64, 3, 1},   {false, 64, 128, 2, 2},  {false, 128, 64, 2, 1},
+    {false, 128, 128, 1, 2}, {false, 128, 192, 1, 3}, {false, 128, 256, 1, 2},
+    {false, 128, 256, 1, 4}, {false, 192, 128, 1, 2},
 };
 // clang-format on
 inline constexpr int kTileCount = std::size(kTiles);
@@ -57,6 +59,7 @@ struct Params {
   cuda::Raster raster;  // Of clusters. Masked: of one full group.
   cuda::Shares depth_stages;
   cuda::ClusterShape cluster;
+  int split_run;
   int clusters;
   int stages;
   cuda::Prefetch prefetch;

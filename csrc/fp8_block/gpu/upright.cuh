@@ -7,16 +7,23 @@
 
 namespace paddle_tune::fp8_block {
 
-using Boxes = cuda::BoxStore<cuda::kWgmmaRows>;
+template <class B>
+__device__ __forceinline__ auto boxes_of(const B& block, int warp) {
+  const int warpgroup = warp / cuda::kWarpgroupWarps;
+  return cuda::BoxStore<cuda::kWgmmaRows, B::kChannels / kSegment, B::kBoxBuffers>(
+      block.shared + block.p.shared.results, warpgroup, 1 + warpgroup);
+}
+
 constexpr int kSegmentSums = kSegment / 2;
 
 template <class B>
-__device__ __forceinline__ void store_upright(const B& block, Boxes& boxes, int warp,
-                                              const Work& work,
+__device__ __forceinline__ void store_upright(const B& block, int warp, const Work& work,
                                               const float (&totals)[B::kChannels / 2]) {
   const int lane = cuda::lane_index();
   const int row = warp % cuda::kWarpgroupWarps * 16 + lane % 16;
   const int token = work.token + warp / cuda::kWarpgroupWarps * cuda::kWgmmaRows;
+  const auto boxes = boxes_of(block, warp);
+  boxes.begin();
 #pragma unroll
   for (int segment = 0; segment < B::kChannels / kSegment; ++segment) {
 #pragma unroll
@@ -27,15 +34,16 @@ __device__ __forceinline__ void store_upright(const B& block, Boxes& boxes, int 
       for (int i = 0; i < 4; ++i) {
         pairs[i] = cuda::pack_pair(sums[2 * i], sums[2 * i + 1], DType::kBFloat16);
       }
-      cuda::store_matrices(boxes.address(row, 32 * part + lane / 16 * 16), pairs);
+      cuda::store_matrices(boxes.address(segment, row, 32 * part + lane / 16 * 16), pairs);
     }
-    boxes.send(block.p.out, {work.channel + segment * kSegment, token, block.matrix(work)});
+    boxes.send(segment, block.p.out,
+               {work.channel + segment * kSegment, token, block.matrix(work)});
   }
 }
 
 template <class B>
-__device__ __forceinline__ void consume_upright(const B& block, cuda::Pipeline& pipeline,
-                                                Boxes& boxes, int warp, const Work& work) {
+__device__ __forceinline__ void consume_upright(const B& block, cuda::Pipeline& pipeline, int warp,
+                                                const Work& work) {
   // The widest tile has room for the sums of only half its channels at a time.
   constexpr int kPasses = B::kChannels > 192 ? 2 : 1, kPassChannels = B::kChannels / kPasses;
   const int first_token = warp / cuda::kWarpgroupWarps * cuda::kWgmmaRows;
@@ -82,7 +90,7 @@ __device__ __forceinline__ void consume_upright(const B& block, cuda::Pipeline& 
       cuda::pin(totals);
     }
   }
-  store_upright(block, boxes, warp, work, totals);
+  store_upright(block, warp, work, totals);
 }
 
 }  // namespace paddle_tune::fp8_block

@@ -34,7 +34,7 @@ struct MmaTile {
 
 // warps_n, warps_m, warps_k, warp_tokens
 inline constexpr MmaTile kMmaTiles[] = {{1, 1, 4, 8},  {1, 1, 4, 16}, {2, 1, 2, 16}, {2, 1, 2, 32},
-                                        {2, 2, 2, 32}, {4, 2, 1, 32}, {4, 2, 1, 48}};
+                                        {2, 2, 2, 32}, {4, 2, 1, 32}, {4, 1, 1, 32}};
 inline constexpr int kMmaTileCount = std::size(kMmaTiles);
 
 struct MmaParams {

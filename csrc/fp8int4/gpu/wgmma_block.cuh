@@ -22,11 +22,13 @@ struct Shape {
   static constexpr int kConsumerWarps = kTile.consumer_warps();
   static constexpr int kThreads = kTile.threads(), kResident = kTile.resident;
   static constexpr bool kNarrow = kTile.is_narrow();
-  static constexpr bool kPersists = kTile.persists();
+  static constexpr bool kPersists = kTile.persists(), kCanSplit = kTile.can_split();
   static constexpr int kBoxTokens = kTile.box_tokens();
+  static constexpr int kBoxes = kTile.boxes(), kBoxBuffers = kTile.box_buffers();
   static constexpr bool kMovesRegisters = kTile.moves_registers();
   static constexpr int kProducerRegisters = kTile.producer_registers();
   static constexpr int kConsumerRegisters = kTile.consumer_registers();
+  static constexpr bool kTwoSetsFit = kTile.holds_two_sets_of_sums();
   static constexpr int kGroupsize = kGroupsizeOrZero;
   static constexpr int kStageGroups = kGroupsize ? kDepth / kGroupsize : 0;
   static constexpr bool kInlineZeros = kZerosInLoop;

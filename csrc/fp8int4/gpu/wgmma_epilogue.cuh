@@ -14,8 +14,7 @@ class Epilogue {
       : block_(block),
         me_(me),
         out_(block.p.output),
-        boxes_(block.shared + block.p.shared.results + me.group_n * 2 * Boxes::kBoxBytes,
-               warpgroup_barrier()) {}
+        boxes_(block.shared + block.p.shared.results, me.group_n, warpgroup_barrier()) {}
 
   // Starts copying the tile's scales and bias to shared memory, so that their latency hides behind
   // the main loop at no cost in registers.
@@ -32,8 +31,10 @@ class Epilogue {
   __device__ void store(Totals<S>& totals, TileOrigin origin) {
     cuda::commit_async_copies();
     cuda::wait_for_async_copies<0>();
-    if (S::kGroupsK > 1 || block_.p.cluster.k > 1) return store_split(totals, origin);
-    cuda::named_barrier(warpgroup_barrier(), cuda::kWarpgroupSize);
+    if constexpr (S::kCanSplit) {
+      if (S::kGroupsK > 1 || block_.p.cluster.k > 1) return store_split(totals, origin);
+    }
+    boxes_.begin();  // Its barrier also makes the vectors visible.
     if (out_.x_scale) apply_x_scale(totals);
     if constexpr (S::kNarrow) {
       store_directly(totals, origin);
@@ -47,7 +48,7 @@ class Epilogue {
   }
 
  private:
-  using Boxes = cuda::BoxStore<S::kBoxTokens>;
+  using Boxes = cuda::BoxStore<S::kBoxTokens, S::kBoxes, S::kBoxBuffers>;
   static constexpr int kConsumerBarrier = 1;
   static constexpr int kConsumerThreads = S::kConsumerWarps * cuda::kWarpSize;
 
@@ -81,14 +82,14 @@ class Epilogue {
     return {{scale.x * out_.factor, scale.y * out_.factor}, bias};
   }
 
-  __device__ float2 x_scale(int chunk) const {
-    return cuda::load_shared_float2(x_scales() + 4 * (chunk * kChunkTokens + lane_token()));
+  __device__ float2 x_scale(int token) const {
+    return cuda::load_shared_float2(x_scales() + 4 * token);
   }
 
   __device__ void apply_x_scale(Totals<S>& totals) const {
 #pragma unroll
     for (int chunk = 0; chunk < S::kChunks; ++chunk) {
-      const float2 factors = x_scale(chunk);
+      const float2 factors = x_scale(chunk * kChunkTokens + lane_token());
 #pragma unroll
       for (auto& sums : totals) {
 #pragma unroll
@@ -120,8 +121,9 @@ class Epilogue {
       const int channel = origin.channel + (me_.group_n * S::kBlocks + b) * cuda::kWgmmaRows;
 #pragma unroll
       for (int token = 0; token < S::kTokens; token += S::kBoxTokens) {
-        const uint32_t first = boxes_.address(lane_token(), byte);
-        const uint32_t second = boxes_.address(lane_token() + 1, byte);
+        const int box = (b * S::kTokens + token) / S::kBoxTokens;
+        const uint32_t first = boxes_.address(box, lane_token(), byte);
+        const uint32_t second = boxes_.address(box, lane_token() + 1, byte);
 #pragma unroll
         for (int row = 0; row < S::kBoxTokens; row += kChunkTokens) {
           const float4 sums = cuda::chunk_of(totals[b], (token + row) / kChunkTokens);
@@ -129,15 +131,15 @@ class Epilogue {
           cuda::store_shared(first + offset, channel_terms.apply(sums.x, sums.z, out_.dtype));
           cuda::store_shared(second + offset, channel_terms.apply(sums.y, sums.w, out_.dtype));
         }
-        boxes_.send(block_.p.out, {channel, origin.token + token});
+        boxes_.send(box, block_.p.out, {channel, origin.token + token});
       }
     }
   }
 
   __device__ void store_split(const Totals<S>& totals, TileOrigin origin) const {
     const WgmmaParams& p = block_.p;
-    const cuda::SplitSum split{block_.shared + p.shared.results, block_.split_barrier(),
-                               S::kChannels / kAtomSize * S::kChunks, S::kGroupsK, block_};
+    const cuda::SplitSum<S::kChannels / kAtomSize, S::kChunks, S::kGroupsK, S::kConsumerWarps>
+        split{block_, block_.shared + p.shared.results, block_.split_barrier(), p.split_run};
     if (threadIdx.x == 0 && p.cluster.k > 1) split.expect();
     if (block_.meets_before_split_sum()) {
       cuda::relaxed_cluster_barrier();
@@ -145,16 +147,13 @@ class Epilogue {
       cuda::named_barrier(kConsumerBarrier, kConsumerThreads);
     }
 #pragma unroll
-    for (int b = 0; b < S::kBlocks; ++b) {
-      split.send<S::kChunks>(me_.group_k, me_.strip(b) * S::kChunks,
-                             [&](int chunk) { return cuda::chunk_of(totals[b], chunk); });
-    }
+    for (int b = 0; b < S::kBlocks; ++b) split.send(me_.group_k, me_.strip(b), totals[b]);
     cuda::named_barrier(kConsumerBarrier, kConsumerThreads);
-    split.receive(me_.warp, S::kConsumerWarps, [&](int unit, float4 sums) {
-      const int channel = unit / S::kChunks * kAtomSize + lane_channel(), chunk = unit % S::kChunks;
-      if (out_.x_scale) sums = scale_tokens(sums, x_scale(chunk));
-      store_chunk(out_, origin.token + chunk * kChunkTokens + lane_token(),
-                  origin.channel + channel, sums, terms(channel));
+    const int channel = split.strip_received(me_.warp) * kAtomSize + cuda::lane_index() % 8 * 2;
+    const ChannelTerms channel_terms = terms(channel);
+    split.receive(me_.warp, out_.m - origin.token, [&](int token, float4 sums) {
+      if (out_.x_scale) sums = scale_tokens(sums, x_scale(token));
+      store_chunk(out_, origin.token + token, origin.channel + channel, sums, channel_terms);
     });
   }
 

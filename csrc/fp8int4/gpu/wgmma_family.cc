@@ -1,11 +1,10 @@
-// The Hopper family: which configs are worth timing, what they cost, and their launch.
+// The Hopper family: from a config and checked arguments to the launch.
 #include <algorithm>
-#include <cmath>
 
 #include "cuda/launch.h"
 #include "cuda/planning.h"
 #include "fp8int4/gpu/group_sums.h"
-#include "fp8int4/gpu/wgmma_plan.h"
+#include "fp8int4/gpu/wgmma_cost.h"
 
 namespace paddle_tune::fp8int4 {
 namespace {
@@ -33,12 +32,6 @@ const void* kernel_of(const WgmmaChoice& choice, const Problem& problem) {
     default:
       return wgmma_kernel_for<128>(choice.tile, problem.zero_points);
   }
-}
-
-// The values of K that may be summed between promotions.
-int64_t promotion_depth(const Args& args) {
-  if (args.problem.fast_accum) return 8192;
-  return args.out_dtype == DType::kFloat16 ? 256 : 384;
 }
 
 void make_tensor_maps(const WgmmaChoice& choice, const Args& args, WgmmaParams& p) {
@@ -70,50 +63,30 @@ void make_tensor_maps(const WgmmaChoice& choice, const Args& args, WgmmaParams& 
       slice_tokens, true);
 }
 
-void launch_gemm(const Config& config, const WgmmaChoice& choice, const Args& args,
-                 const DeviceInfo& device, Stream stream) {
+void launch_gemm(const WgmmaChoice& choice, const Args& args, const DeviceInfo& device,
+                 Stream stream) {
   const WgmmaTile& tile = choice.shape();
-  WgmmaPlan plan = plan_of(choice, args.problem, device);
+  const WgmmaPlan plan = plan_of(choice, args.problem, device);
   WgmmaParams p = {};
   make_tensor_maps(choice, args, p);
   p.output = output_of(args);
   p.shared = plan.shared;
   p.raster = plan.raster;
-  p.raster.band = config.get("band", p.raster.band);
   p.cluster = choice.cluster;
+  p.split_run = cuda::split_run(tile.tokens, choice.cluster.k);
   p.clusters = plan.clusters;
   p.stages = plan.stages;
   p.depth_stages = cuda::Shares::of(plan.depth_stages, choice.cluster.k);
   p.zero_stages = cuda::Shares::of(plan.zero_stages, choice.cluster.k);
-  p.stages_per_promotion = config.get("promote", promotion_depth(args)) / tile.stage_depth();
+  p.stages_per_promotion = promotion_depth(args.problem, args.out_dtype) / tile.stage_depth();
 
-  p.prefetch = cuda::plan_prefetch(plan.raster, choice.cluster, tile.weight_bytes(),
-                                   choice.resident, device);
+  p.prefetch = cuda::plan_prefetch(plan.raster, choice.cluster, plan.depth_stages,
+                                   tile.weight_bytes(), choice.resident, device);
   p.weights_read_once = plan.raster.tiles_m == 1;
   const int64_t blocks = int64_t{plan.clusters} * choice.cluster.blocks();
   cuda::launch_kernel(kernel_of(choice, args.problem), &p,
                       {blocks, tile.threads(), plan.shared.total, choice.cluster.blocks()}, device,
                       stream);
-}
-
-Cost cost_of(const WgmmaChoice& choice, const Problem& problem, const DeviceInfo& device) {
-  const WgmmaTile& tile = choice.shape();
-  const WgmmaPlan plan = plan_of(choice, problem, device);
-  const double blocks = 1.0 * plan.raster.count() * choice.cluster.blocks();
-  const double rounds =
-      std::ceil(blocks / cuda::processors_for_clusters(device, choice.cluster.blocks()));
-  const double depth = 1.0 * tile.stage_depth() * ceil_div(plan.depth_stages, choice.cluster.k);
-  const double clocks_per_us = 1700;
-  Cost cost;
-  const double step = std::max(tile.tokens / 2.0, 22.0) * (1 + 8.0 / tile.tokens);
-  cost.compute = rounds * depth / 32 * tile.channels() / 64 * step / clocks_per_us;
-  cost.memory = (problem.n * problem.k / 2.0 + problem.m * (problem.k + 2.0 * problem.n)) /
-                device.memory_bytes_per_second * 1.1e6;
-  const double block_bytes = depth * (tile.channels() / 2.0 / choice.cluster.m +
-                                      std::min<double>(tile.tokens, problem.m) / choice.cluster.n);
-  cost.cache = blocks * block_bytes / 6e6;
-  cost.overhead = 2 + rounds * tile.channels() * tile.tokens * (choice.splits() ? 8e-5 : 3e-5);
-  return cost;
 }
 
 class WgmmaFamily : public Family {
@@ -122,44 +95,20 @@ class WgmmaFamily : public Family {
   bool runs_on(const DeviceInfo& device) const override { return device.compute_capability == 90; }
 
   std::vector<Config> candidates(const Problem& problem, const DeviceInfo& device) const override {
-    std::vector<std::pair<double, WgmmaChoice>> ranked;
-    for (int index = 0; index < kWgmmaTileCount; ++index) {
-      const WgmmaTile& tile = kWgmmaTiles[index];
-      const int64_t tiles_m = ceil_div(problem.m, tile.tokens);
-      const int64_t tiles_n = ceil_div(problem.n, tile.channels());
-      if (tile.tokens > 8 && tile.tokens >= 2 * problem.m) continue;
-      if (tiles_m > (tile.tokens <= 16 ? 2 : tile.is_narrow() ? 8 : 1 << 30)) continue;
-      for (const int split_k : {1, 2, 3, 4, 6, 8}) {
-        if (split_k > 1 && tiles_m * tiles_n * split_k > 3.5 * device.processors) continue;
-        for (const int cluster_n : {1, 2, 4}) {
-          for (const int cluster_m : {1, 2}) {
-            if (cluster_n > 1 && (problem.m <= 16 || tiles_n < cluster_n)) continue;
-            if (cluster_m > tiles_m) continue;
-            for (int resident = 1; resident <= tile.resident; ++resident) {
-              const WgmmaChoice choice{index, {cluster_n, cluster_m, split_k}, resident};
-              if (!fp8int4::why_unusable(choice, problem, device).empty()) continue;
-              ranked.emplace_back(cost_of(choice, problem, device).total(), choice);
-            }
-          }
-        }
-      }
-    }
-    std::stable_sort(ranked.begin(), ranked.end(),
-                     [](const auto& a, const auto& b) { return a.first < b.first; });
-    std::vector<Config> configs;
-    for (const auto& [us, choice] : ranked) {
-      if (configs.size() < 200 && us < 1.6 * ranked[0].first) configs.push_back(choice.config());
-    }
-    return configs;
+    return wgmma_candidates(problem, device);
   }
 
   std::string why_unusable(const Config& config, const Problem& problem,
                            const DeviceInfo& device) const override {
-    return fp8int4::why_unusable(WgmmaChoice::of(config), problem, device);
+    const std::string unknown =
+        cuda::why_unknown_field(config, {"tile_n", "tile_m", "groups_n", "groups_k", "split_k",
+                                         "cluster_n", "cluster_m", "resident"});
+    return unknown.empty() ? fp8int4::why_unusable(WgmmaChoice::of(config), problem, device)
+                           : unknown;
   }
 
   Cost cost(const Config& config, const Problem& problem, const DeviceInfo& device) const override {
-    return cost_of(WgmmaChoice::of(config), problem, device);
+    return wgmma_cost(WgmmaChoice::of(config), problem, device);
   }
 
   size_t workspace_bytes(const Config& config, const Problem& problem) const override {
@@ -171,7 +120,7 @@ class WgmmaFamily : public Family {
               Stream stream) const override {
     const WgmmaChoice choice = WgmmaChoice::of(config);
     const Problem& whole = args.problem;
-    if (!needs_group_sums(choice, whole)) return launch_gemm(config, choice, args, device, stream);
+    if (!needs_group_sums(choice, whole)) return launch_gemm(choice, args, device, stream);
     const int64_t step = tokens_per_launch(whole);
     for (int64_t token = 0; token < whole.m; token += step) {
       Args part = args;
@@ -181,7 +130,7 @@ class WgmmaFamily : public Family {
       if (args.x_scale) part.x_scale += token;
       launch_group_sums(part.x, part.problem.m, whole.k, whole.groupsize, args.workspace, device,
                         stream);
-      launch_gemm(config, choice, part, device, stream);
+      launch_gemm(choice, part, device, stream);
     }
   }
 };

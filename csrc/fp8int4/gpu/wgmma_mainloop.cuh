@@ -71,72 +71,38 @@ struct TopHalves {
   }
 };
 
-#ifndef V_STEPS
-#define V_STEPS 2
-#endif
-#ifndef V_AHEAD
-#define V_AHEAD 0
-#endif
-// Multiplies `stages` stages into `sums`, decoding each step while those before are multiplied.
+// Multiplies a run of stages, at least one, into `sums`. Each unit is decoded while the one before
+// is multiplied.
 template <class S>
 __device__ __forceinline__ void multiply_stages(const Block& block, const Consumer<S>& me,
                                                 cuda::Pipeline& pipeline, int stages,
                                                 bool accumulate, Totals<S>& sums) {
   constexpr int kUnits = S::kDepth / kUnitDepth * S::kBlocks;
-  uint32_t a[4][4];
-  uint32_t words[2][4];
+  uint32_t a[2][2][4];
   int previous = 0;
-  __builtin_assume(stages > 0);
-  if (V_AHEAD) {
-    pipeline.wait_until_full();
-    StageView<S>(block, me, pipeline.stage()).load_unit(words[0], 0, 0);
-  }
 #pragma unroll 1
-  for (int i = 0; i < stages; ++i) {
-    const int current = pipeline.stage();
-    const StageView<S> stage(block, me, current);
-    if (!V_AHEAD) {
-      pipeline.wait_until_full();
-      stage.load_unit(words[0], 0, 0);
-    }
-    const cuda::Pipeline held = pipeline;
-    pipeline.advance(S::kGroupsK);
-    if (V_AHEAD == 3) (i + 1 < stages ? pipeline : held).wait_until_full();
+  for (int i = 0; i < stages; ++i, pipeline.advance(S::kGroupsK)) {
+    const StageView<S> stage(block, me, pipeline.stage());
+    uint32_t words[4];
+    pipeline.wait_until_full();
+    stage.load_unit(words, 0, 0);
 #pragma unroll
     for (int unit = 0; unit < kUnits; ++unit) {
       const int b = unit % S::kBlocks, k = unit / S::kBlocks * kUnitDepth, next = unit + 1;
-      if (next < kUnits) {
-        stage.load_unit(words[next % 2], next % S::kBlocks, next / S::kBlocks * kUnitDepth);
-      } else if (V_AHEAD) {
-        cuda::Pipeline look = i + 1 < stages ? pipeline : held;
-        if (V_AHEAD == 1) look.wait_until_full();
-        StageView<S>(block, me, look.stage()).load_unit(words[0], 0, 0);
-      }
-#pragma unroll
-      for (int step = 0; step < 2; step += V_STEPS) {
-        cuda::wgmma_wait<V_STEPS == 2 ? 1 : 3>();
-        cuda::pin(words[unit % 2]);
-#pragma unroll
-        for (int j = step; j < step + V_STEPS; ++j) {
-#ifdef V_NODECODE
-          for (int q = 0; q < 4; ++q)
-            a[unit % 2 * 2 + j][q] = words[unit % 2][q] & (j ? 0x87878787 : 0x8e8e8e8e);
-#else
-          decode_step(words[unit % 2][2 * j], words[unit % 2][2 * j + 1], a[unit % 2 * 2 + j]);
-#endif
-          cuda::pin(a[unit % 2 * 2 + j]);
-        }
-        cuda::wgmma_fence();
-#pragma unroll
-        for (int j = step; j < step + V_STEPS; ++j) {
-          cuda::wgmma(sums[b], a[unit % 2 * 2 + j], stage.x_at(k + j * cuda::kWgmmaDepth),
-                      k > 0 || j > 0 || accumulate || i > 0);
-        }
-        cuda::wgmma_commit();
-        if (unit == 1 && step + V_STEPS == 2) pipeline.release(previous, i > 0);
-      }
+      auto& steps = a[unit % 2];
+      cuda::wgmma_wait<1>();
+      decode_step(words[0], words[1], steps[0]);
+      decode_step(words[2], words[3], steps[1]);
+      cuda::pin(steps[0]);
+      cuda::pin(steps[1]);
+      if (next < kUnits) stage.load_unit(words, next % S::kBlocks, next / S::kBlocks * kUnitDepth);
+      cuda::wgmma_fence();
+      cuda::wgmma(sums[b], steps[0], stage.x_at(k), k > 0 || accumulate || i > 0);
+      cuda::wgmma(sums[b], steps[1], stage.x_at(k + cuda::kWgmmaDepth), true);
+      cuda::wgmma_commit();
+      if (unit == 1) pipeline.release(previous, i > 0);
     }
-    previous = current;
+    previous = pipeline.stage();
   }
   cuda::wgmma_wait<0>();
 #pragma unroll
@@ -148,13 +114,11 @@ template <class S>
 __device__ __forceinline__ void multiply_per_channel(const Block& block, const Consumer<S>& me,
                                                      cuda::Pipeline& pipeline, int stages,
                                                      Totals<S>& totals) {
-  constexpr int kOtherRegisters = 38;
-  constexpr bool kTwoSetsFit = 2 * S::kBlocks * S::kSums + kOtherRegisters <= S::kConsumerRegisters;
   // Warpgroups promote at different times, so that the others keep the tensor cores busy.
   const int period = block.p.stages_per_promotion;
   int run = min(stages, period - me.group_n * period / S::kGroupsN);
   clear<S>(totals);
-  if constexpr (kTwoSetsFit) {
+  if constexpr (S::kTwoSetsFit) {
     Totals<S> sums;
     clear<S>(sums);
     for (; run > 0; stages -= run, run = min(stages, period)) {

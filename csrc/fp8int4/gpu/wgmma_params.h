@@ -30,6 +30,7 @@ struct WgmmaParams {
   SharedLayout shared;
   cuda::Raster raster;  // Of clusters: each takes cluster_m by cluster_n tiles.
   cuda::ClusterShape cluster;
+  int split_run;
   int clusters;  // In the grid.
   int stages;
   cuda::Shares depth_stages;  // K, in stages.

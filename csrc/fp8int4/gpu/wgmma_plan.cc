@@ -8,15 +8,12 @@
 namespace paddle_tune::fp8int4 {
 namespace {
 
-constexpr int kUnitBytes = 512;
-
 // More stages than this only delay the next kernel's start.
 constexpr int kMostUsefulStages = 16;
 
 int split_sum_bytes(const WgmmaChoice& choice) {
   const WgmmaTile& tile = choice.shape();
-  const int units = tile.channels() / kAtomSize * tile.tokens / 8;
-  return round_up(units, choice.cluster.k) * tile.groups_k * kUnitBytes;
+  return cuda::split_sum_bytes(tile.channels(), tile.tokens, choice.cluster.k, tile.groups_k);
 }
 
 // Returns the number of stages, which is too small if the tile does not fit. Scales get room for
@@ -35,7 +32,7 @@ int lay_out(const WgmmaChoice& choice, const Problem& problem, const DeviceInfo&
   int result_bytes = 0;
   if (choice.splits() && !reuses_stages) result_bytes = split_sum_bytes(choice);
   if (!choice.splits() && !tile.is_narrow())
-    result_bytes = tile.groups_n * 2 * tile.box_tokens() * 128;
+    result_bytes = tile.groups_n * tile.box_buffers() * tile.box_tokens() * 128;
   const int vector_bytes = round_up(4 * (2 * tile.channels() + tile.groups_n * tile.tokens), 128);
   const int rest = result_bytes + vector_bytes + 128 + cuda::kPipelineBarrierBytes + 16;
   const int room = cuda::shared_room(choice.resident, device);
@@ -89,6 +86,7 @@ std::string why_unusable(const WgmmaChoice& choice, const Problem& problem,
       cuda::why_unlaunchable(choice.cluster, choice.resident, tile.tokens, tile.resident,
                              ceil_div(problem.k, tile.stage_depth()));
   if (!reason.empty()) return reason;
+  if (choice.splits() && !tile.can_split()) return "its tile takes no split_k";
   SharedLayout shared;
   // A consumer holds one stage while it waits for the next.
   if (lay_out(choice, problem, device, shared) < std::max(3, 2 * tile.groups_k)) {

@@ -28,6 +28,13 @@ struct WgmmaPlan {
   int clusters;
 };
 
+// The values of K that wgmma may sum between promotions. Its truncation hurts most when all
+// products have one sign: the error is then about 7e-4 at 256, 2.5e-3 at 512 and 8e-3 at 1024. On
+// zero-mean data it is about 1e-3 even at 8192.
+constexpr int promotion_depth(const Problem& problem, DType out_dtype) {
+  return problem.fast_accum ? 8192 : out_dtype == DType::kFloat16 ? 256 : 384;
+}
+
 // Empty if the choice can run the problem at any M.
 std::string why_unusable(const WgmmaChoice& choice, const Problem& problem,
                          const DeviceInfo& device);

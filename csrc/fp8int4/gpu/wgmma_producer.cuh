@@ -10,14 +10,13 @@ __device__ __forceinline__ void prefetch_weights(const Block& block, TileOrigin 
   const WgmmaParams& p = block.p;
   if (origin.token >= S::kTokens * p.cluster.m) return;  // The first row of tiles fetches for all.
   const int first = p.depth_stages.first(block.rank_k), count = p.depth_stages.count(block.rank_k);
-  cuda::prefetch_until(block.started_barrier(), min(count, p.prefetch.stages), p.prefetch.period,
-                       [&](int i) {
-                         const int stage = first + i;
-                         const cuda::Coordinates groups{origin.channel, stage * S::kStageGroups};
-                         cuda::prefetch_box(p.weight, {stage * S::kDepth, strip});
-                         if constexpr (S::kGroupsize > 0) cuda::prefetch_box(p.scale, groups);
-                         if constexpr (S::kInlineZeros) cuda::prefetch_box(p.zero_points, groups);
-                       });
+  cuda::prefetch_until(block.started_barrier(), count, p.prefetch, [&](int i) {
+    const int stage = first + i;
+    const cuda::Coordinates groups{origin.channel, stage * S::kStageGroups};
+    cuda::prefetch_box(p.weight, {stage * S::kDepth, strip});
+    if constexpr (S::kGroupsize > 0) cuda::prefetch_box(p.scale, groups);
+    if constexpr (S::kInlineZeros) cuda::prefetch_box(p.zero_points, groups);
+  });
 }
 
 template <class S>

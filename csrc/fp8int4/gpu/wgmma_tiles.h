@@ -1,6 +1,7 @@
 // The compiled instances of the Hopper kernel, and what follows from each one's shape.
 #pragma once
 
+#include <algorithm>
 #include <iterator>
 
 #include "core/integer.h"
@@ -31,8 +32,14 @@ struct WgmmaTile {
   // Whether a block can go on to further tiles.
   constexpr bool persists() const { return groups_k == 1 && resident == 1; }
 
+  // Exchanging the largest tiles' sums costs more than splitting K could gain.
+  constexpr bool can_split() const { return sums_per_thread() <= 96; }
+
   // The token rows of a box that TMA stores.
   constexpr int box_tokens() const { return tokens % 64 == 0 ? 64 : tokens % 32 == 0 ? 32 : 16; }
+
+  constexpr int boxes() const { return blocks * tokens / box_tokens(); }
+  constexpr int box_buffers() const { return std::min(boxes(), 192 / box_tokens()); }
 
   // Large tiles need the producer's registers, which only a whole warpgroup can give away.
   constexpr bool moves_registers() const {
@@ -43,6 +50,11 @@ struct WgmmaTile {
   constexpr int consumer_registers() const {
     if (moves_registers()) return consumer_warps() == 8 ? 232 : consumer_warps() == 12 ? 160 : 112;
     return 512 / ceil_div(resident * threads() / 32, 4) / 8 * 8;
+  }
+
+  // Else sums are promoted into half as many registers, which takes more instructions.
+  constexpr bool holds_two_sets_of_sums() const {
+    return 2 * sums_per_thread() + 32 <= consumer_registers();
   }
 
   constexpr bool serves(int groupsize, bool zero_points) const {

@@ -1,0 +1,12 @@
+// The Hopper kernel's cost model, and the configs that it finds worth timing.
+#pragma once
+
+#include "fp8int4/gpu/wgmma_plan.h"
+
+namespace paddle_tune::fp8int4 {
+
+Cost wgmma_cost(const WgmmaChoice& choice, const Problem& problem, const DeviceInfo& device);
+
+std::vector<Config> wgmma_candidates(const Problem& problem, const DeviceInfo& device);
+
+}  // namespace paddle_tune::fp8int4
