@@ -6,11 +6,6 @@
 
 namespace paddle_tune::cuda {
 
-// The blocks of a cluster that load for each other: consecutive ranks, this block among them.
-struct Sharers {
-  int first_rank, count;
-};
-
 struct ClusterPlace {
   const ClusterShape& cluster;
   int rank_n, rank_m, rank_k;
@@ -21,9 +16,8 @@ struct ClusterPlace {
         rank_m(cluster_rank() >> log2(shape.n) & (shape.m - 1)),
         rank_k(cluster_rank() >> (log2(shape.n) + log2(shape.m))) {}
 
-  __device__ Sharers sharers() const {
-    return {rank_k * cluster.n * cluster.m, cluster.n * cluster.m};
-  }
+  // The blocks that load for each other, this one among them.
+  __device__ int sharers() const { return cluster.n * cluster.m; }
 
   // The rank of the block that has this tile and another part of K.
   __device__ int rank_with_k(int k) const { return (k * cluster.m + rank_m) * cluster.n + rank_n; }

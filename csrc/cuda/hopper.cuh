@@ -81,6 +81,14 @@ __device__ __forceinline__ void arrive(uint32_t barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
+__device__ __forceinline__ void arrive_if(bool condition, uint32_t barrier) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(
+          barrier),
+      "r"(int{condition})
+      : "memory");
+}
+
 __device__ __forceinline__ void arrive_in_cluster_if(bool condition, uint32_t barrier) {
   asm volatile(
       "{ .reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0]; }" ::
@@ -92,11 +100,6 @@ __device__ __forceinline__ void arrive_in_cluster_if(bool condition, uint32_t ba
 __device__ __forceinline__ void arrive_expecting(uint32_t barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
                : "memory");
-}
-
-// Arrives once this thread's copy_async calls so far have landed.
-__device__ __forceinline__ void arrive_after_async_copies(uint32_t barrier) {
-  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
 __device__ __forceinline__ bool has_completed(uint32_t barrier, uint32_t parity) {

@@ -3,8 +3,10 @@
 #include <cudaTypedefs.h>
 #include <cuda_runtime.h>
 
+#include <array>
 #include <set>
 #include <utility>
+#include <vector>
 
 #include "core/cuda_error.h"
 #include "core/error.h"
@@ -47,9 +49,8 @@ void allow_all_shared_memory(const void* kernel, const DeviceInfo& device) {
   allowed.insert({kernel, device.index});
 }
 
-}  // namespace
-
-CUtensorMap make_tensor_map(const Matrices& matrices, int box_columns, int box_rows, bool swizzle) {
+CUtensorMap encode_tensor_map(const Matrices& matrices, int box_columns, int box_rows,
+                              bool swizzle) {
   static const auto encode = find_encoder();
   const cuuint64_t row_bytes = matrices.columns * matrices.element_bytes;
   const cuuint64_t sizes[] = {static_cast<cuuint64_t>(matrices.columns),
@@ -79,6 +80,28 @@ CUtensorMap make_tensor_map(const Matrices& matrices, int box_columns, int box_r
                 matrices.count, " x ", matrices.rows, " x ", matrices.columns, " elements");
   }
   return map;
+}
+
+}  // namespace
+
+CUtensorMap make_tensor_map(const Matrices& matrices, int box_columns, int box_rows, bool swizzle) {
+  // Encoding takes longer than all else before a launch. A map is a pure function of its key, so a
+  // cached one never goes stale.
+  using Key = std::array<int64_t, 5>;
+  struct Slot {
+    CUtensorMap map;
+    Key key;
+  };
+  constexpr int kSlotBits = 11;
+  thread_local std::vector<Slot> slots(1 << kSlotBits);
+  const Key key = {reinterpret_cast<int64_t>(matrices.data), matrices.columns, matrices.rows,
+                   matrices.count,
+                   box_columns << 20 | box_rows << 8 | matrices.element_bytes << 1 | swizzle};
+  uint64_t hash = 0;
+  for (const int64_t part : key) hash = (hash ^ hash >> 32 ^ part) * 0x9e3779b97f4a7c15;
+  Slot& slot = slots[hash >> (64 - kSlotBits)];
+  if (slot.key != key) slot = {encode_tensor_map(matrices, box_columns, box_rows, swizzle), key};
+  return slot.map;
 }
 
 void launch_kernel(const void* kernel, const void* params, const Grid& grid,

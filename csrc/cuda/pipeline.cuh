@@ -10,19 +10,19 @@ namespace paddle_tune::cuda {
 
 class Pipeline {
  public:
-  // `barriers` has kPipelineBarrierBytes of room.
-  __device__ Pipeline(uint32_t barriers, int stages, Sharers sharers)
-      : barriers_(barriers), stages_(stages), sharers_(sharers) {
-    const int lane = lane_index();
-    releases_ = lane < sharers.count;
-    sharer_empty_ = address_in_block(empty(0), sharers.first_rank + (releases_ ? lane : 0));
-  }
+  // `barriers` has room for two a stage. `sharers` is a power of two.
+  __device__ Pipeline(uint32_t barriers, int stages, int sharers)
+      : barriers_(barriers),
+        stages_(stages),
+        sharers_(sharers),
+        lane_(lane_index()),
+        sharer_empty_(address_in_block(empty(0), cluster_rank() ^ lane_)) {}
 
   // By one whole warp, before the block or cluster synchronises.
   __device__ void init(int producer_arrivals, int consumer_warps) const {
     if (lane_index() < stages_) {
       init_barrier(full(lane_index()), producer_arrivals);
-      init_barrier(empty(lane_index()), consumer_warps * sharers_.count);
+      init_barrier(empty(lane_index()), consumer_warps * sharers_);
     }
   }
 
@@ -42,14 +42,20 @@ class Pipeline {
   __device__ void wait_until_empty() const { wait(empty(stage_), parity_ ^ 1); }
   __device__ void wait_until_full() const { wait(full(stage_), parity_); }
 
-  // By every lane of a consumer warp.
+  // By every lane of a consumer warp. Lane 0 tells this block, and the next lanes its sharers.
   __device__ void release(int stage, bool condition = true) const {
-    arrive_in_cluster_if(condition && releases_, sharer_empty_ + stage * 2 * kBarrierBytes);
+    release(stage, condition, lane_, sharer_empty_ + stage * 2 * kBarrierBytes);
+  }
+
+  // The same in a few more instructions, for a loop with no register to spare.
+  __device__ void release_from_scratch(int stage, bool condition) const {
+    const int lane = lane_index();
+    release(stage, condition, lane, address_in_block(empty(stage), cluster_rank() ^ lane));
   }
 
   // By the producer: a block must outlive the other blocks' arrivals on its barriers.
   __device__ void drain() {
-    if (sharers_.count == 1) return;
+    if (sharers_ == 1) return;
     for (int i = 0; i < stages_; ++i, advance()) wait_until_empty();
   }
 
@@ -57,10 +63,14 @@ class Pipeline {
   __device__ uint32_t full(int stage) const { return barriers_ + stage * 2 * kBarrierBytes; }
   __device__ uint32_t empty(int stage) const { return full(stage) + kBarrierBytes; }
 
+  __device__ void release(int stage, bool condition, int lane, uint32_t sharer_empty) const {
+    __syncwarp();
+    arrive_if(condition && lane == 0, empty(stage));
+    arrive_in_cluster_if(condition && lane > 0 && lane < sharers_, sharer_empty);
+  }
+
   uint32_t barriers_;
-  int stages_;
-  Sharers sharers_;
-  bool releases_;  // Lane i of a consumer warp tells sharer i.
+  int stages_, sharers_, lane_;
   uint32_t sharer_empty_;
   int stage_ = 0;
   uint32_t parity_ = 0;

@@ -49,8 +49,8 @@ int shared_room(int resident, const DeviceInfo& device) {
 }
 
 int processors_for_clusters(const DeviceInfo& device, int cluster_blocks) {
-  // A Hopper card with 132 runs 66 clusters of 2, but only about 30 of 4 or 15 of 8.
-  const int usable = cluster_blocks <= 2 ? device.processors : device.processors * 10 / 11;
+  // A card with 132 runs 66 clusters of 2, but only about 39 of 3, 28 of 4 or 18 of 6.
+  const int usable = device.processors - (cluster_blocks > 2 ? 3 * cluster_blocks + 6 : 0);
   return std::max(usable / cluster_blocks, 1) * cluster_blocks;
 }
 

@@ -25,6 +25,13 @@ __device__ __forceinline__ int uniform(int same_in_all_lanes) {
   return __reduce_max_sync(kAllLanes, same_in_all_lanes);
 }
 
+// Uniform registers have no instruction for min(), which would move its operands out of them.
+__device__ __forceinline__ int uniform_min(int a, int b) {
+  int negative_if_a;
+  asm("shr.s32 %0, %1, 31;" : "=r"(negative_if_a) : "r"(a - b));
+  return b + ((a - b) & negative_if_a);
+}
+
 __device__ __forceinline__ int warp_index() { return uniform(threadIdx.x / kWarpSize); }
 
 __device__ __forceinline__ void named_barrier(int id, int threads) {

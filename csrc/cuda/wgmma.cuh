@@ -20,14 +20,18 @@ __device__ __forceinline__ uint64_t describe_tile(uint32_t address) {
   return (address & 0x3ffff) >> 4 | kEightRowStride | kSwizzle128;
 }
 
-// Describes a tile of one repeated value: with no strides, all of it is the same 128 bytes.
+// Describes a tile of one repeated value: it needs neither strides nor a swizzle.
 __device__ __forceinline__ uint64_t describe_constant_tile(uint32_t address) {
   return (address & 0x3ffff) >> 4;
 }
 
-__device__ __forceinline__ uint64_t advance_tile(uint64_t descriptor, int bytes) {
-  // Only the low word changes; saying so saves the carry.
-  return (descriptor & 0xffffffff00000000) | (static_cast<uint32_t>(descriptor) + bytes / 16);
+// Descriptors count units of 16 bytes. Only the low word changes; saying so saves the carry.
+__device__ __forceinline__ uint64_t advance_tile_by_units(uint64_t descriptor, uint32_t units) {
+  return (descriptor & 0xffffffff00000000) | (static_cast<uint32_t>(descriptor) + units);
+}
+
+__device__ __forceinline__ uint64_t advance_tile(uint64_t descriptor, uint32_t bytes) {
+  return advance_tile_by_units(descriptor, bytes / 16);
 }
 
 // Orders earlier register accesses before the wgmmas that follow.
@@ -62,40 +66,47 @@ __device__ __forceinline__ void pin(uint32_t (&values)[kCount]) {
 #define PT_D4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
 #define PT_D8(i) PT_D4(i), PT_D4(i + 4)
 #define PT_D16(i) PT_D8(i), PT_D8(i + 8)
-#define PT_D32(i) PT_D16(i), PT_D16(i + 16)
 #define PT_SUMS_8 PT_D4(0)
 #define PT_SUMS_16 PT_SUMS_8, PT_D4(4)
 #define PT_SUMS_32 PT_SUMS_16, PT_D8(8)
-#define PT_SUMS_48 PT_SUMS_32, PT_D8(16)
-#define PT_SUMS_64 PT_SUMS_48, PT_D8(24)
+#define PT_SUMS_64 PT_SUMS_32, PT_D16(16)
 #define PT_SUMS_96 PT_SUMS_64, PT_D16(32)
 #define PT_SUMS_128 PT_SUMS_96, PT_D16(48)
 #define PT_SUMS_160 PT_SUMS_128, PT_D16(64)
-#define PT_SUMS_192 PT_SUMS_160, PT_D16(80)
-#define PT_SUMS_256 PT_SUMS_192, PT_D32(96)
+#define PT_SUMS_176 PT_SUMS_160, PT_D8(80)
+#define PT_SUMS_192 PT_SUMS_176, PT_D8(88)
+#define PT_SUMS_208 PT_SUMS_192, PT_D8(96)
+#define PT_SUMS_256 PT_SUMS_208, PT_D16(104), PT_D8(120)
 #define PT_NAMES_8 "%0,%1,%2,%3"
 #define PT_NAMES_16 PT_NAMES_8 ",%4,%5,%6,%7"
 #define PT_NAMES_32 PT_NAMES_16 ",%8,%9,%10,%11,%12,%13,%14,%15"
-#define PT_NAMES_48 PT_NAMES_32 ",%16,%17,%18,%19,%20,%21,%22,%23"
-#define PT_NAMES_64 PT_NAMES_48 ",%24,%25,%26,%27,%28,%29,%30,%31"
-#define PT_NAMES_96 PT_NAMES_64 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
-#define PT_NAMES_128 PT_NAMES_96 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
-#define PT_NAMES_160 PT_NAMES_128 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"
-#define PT_NAMES_192 PT_NAMES_160 ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
-#define PT_NAMES_256 PT_NAMES_192  \
-  ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111" \
-  ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
+#define PT_NAMES_64 PT_NAMES_32 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27" \
+  ",%28,%29,%30,%31"
+#define PT_NAMES_96 PT_NAMES_64 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43" \
+  ",%44,%45,%46,%47"
+#define PT_NAMES_128 PT_NAMES_96 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59" \
+  ",%60,%61,%62,%63"
+#define PT_NAMES_160 PT_NAMES_128 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75" \
+  ",%76,%77,%78,%79"
+#define PT_NAMES_176 PT_NAMES_160 ",%80,%81,%82,%83,%84,%85,%86,%87"
+#define PT_NAMES_192 PT_NAMES_176 ",%88,%89,%90,%91,%92,%93,%94,%95"
+#define PT_NAMES_208 PT_NAMES_192 ",%96,%97,%98,%99,%100,%101,%102,%103"
+#define PT_NAMES_256 PT_NAMES_208 ",%104,%105,%106,%107,%108,%109,%110,%111,%112,%113,%114,%115" \
+  ",%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 
-// Defines wgmma(d, a, b, accumulate) with A in registers and with A in shared memory, and
-// wgmma_bfloat16(d, a, b), which adds a product of the same bytes read as 16 bfloat16 values.
-#define PT_WGMMA(N, i0, i1, i2, i3, i4, i5)                                                      \
+// Defines wgmma(d, a, b, accumulate) with A in shared memory and with A in registers, where a
+// kSign of -1 subtracts the product. Also wgmma_bfloat16(d, a, b), which adds a product of the
+// same bytes read as 16 bfloat16 values.
+#define PT_WGMMA(N, i0, i1, i2, i3, i4, i5, i6)                                                  \
+  template <int kSign = 1>                                                                       \
   __device__ __forceinline__ void wgmma(float (&d)[N / 2], const uint32_t (&a)[4], uint64_t b,   \
                                         bool accumulate) {                                       \
     asm volatile("{ .reg .pred p; setp.ne.b32 p, %" #i5 ", 0;"                                   \
                  "wgmma.mma_async.sync.aligned.m64n" #N "k32.f32.e4m3.e4m3 {" PT_NAMES_##N "},"  \
-                 "{%" #i0 ", %" #i1 ", %" #i2 ", %" #i3 "}, %" #i4 ", p, 1, 1; }"                \
+                 "{%" #i0 ", %" #i1 ", %" #i2 ", %" #i3 "}, %" #i4 ", p, %" #i6 ", 1; }"         \
                  : PT_SUMS_##N                                                                   \
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{accumulate}));    \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{accumulate}),     \
+                   "n"(kSign));                                                                  \
   }                                                                                              \
   __device__ __forceinline__ void wgmma(float (&d)[N / 2], uint64_t a, uint64_t b,               \
                                         bool accumulate) {                                       \
@@ -113,16 +124,17 @@ __device__ __forceinline__ void pin(uint32_t (&values)[kCount]) {
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));                          \
   }
 
-PT_WGMMA(8, 4, 5, 6, 7, 8, 9)
-PT_WGMMA(16, 8, 9, 10, 11, 12, 13)
-PT_WGMMA(32, 16, 17, 18, 19, 20, 21)
-PT_WGMMA(48, 24, 25, 26, 27, 28, 29)
-PT_WGMMA(64, 32, 33, 34, 35, 36, 37)
-PT_WGMMA(96, 48, 49, 50, 51, 52, 53)
-PT_WGMMA(128, 64, 65, 66, 67, 68, 69)
-PT_WGMMA(160, 80, 81, 82, 83, 84, 85)
-PT_WGMMA(192, 96, 97, 98, 99, 100, 101)
-PT_WGMMA(256, 128, 129, 130, 131, 132, 133)
+PT_WGMMA(8, 4, 5, 6, 7, 8, 9, 10)
+PT_WGMMA(16, 8, 9, 10, 11, 12, 13, 14)
+PT_WGMMA(32, 16, 17, 18, 19, 20, 21, 22)
+PT_WGMMA(64, 32, 33, 34, 35, 36, 37, 38)
+PT_WGMMA(96, 48, 49, 50, 51, 52, 53, 54)
+PT_WGMMA(128, 64, 65, 66, 67, 68, 69, 70)
+PT_WGMMA(160, 80, 81, 82, 83, 84, 85, 86)
+PT_WGMMA(176, 88, 89, 90, 91, 92, 93, 94)
+PT_WGMMA(192, 96, 97, 98, 99, 100, 101, 102)
+PT_WGMMA(208, 104, 105, 106, 107, 108, 109, 110)
+PT_WGMMA(256, 128, 129, 130, 131, 132, 133, 134)
 // clang-format on
 
 }  // namespace paddle_tune::cuda

@@ -36,7 +36,7 @@ constexpr float kDecodedScale = 256;
 PADDLE_TUNE_HOST_DEVICE inline void decode_word(uint32_t word, uint32_t& even, uint32_t& odd) {
   const uint32_t shifted = word >> 4;
   const uint32_t high = shifted & 0x0f0f0f0fu;
-#if defined(__CUDA_ARCH__) && !defined(V_MASK)
+#ifdef __CUDA_ARCH__
   // A multiply-add in place of a mask, since logic operations are the scarcer kind.
   uint32_t low;
   asm("mad.lo.u32 %0, %1, -16, %2;" : "=r"(low) : "r"(high), "r"(word));

@@ -11,7 +11,8 @@ import torch
 FP8 = torch.float8_e4m3fn
 ERROR_BOUND = 3e-3
 FAST_ERROR_BOUND = 1e-2
-ROUNDS = 9
+ROUNDS = 11
+LONG_CALL_ROUNDS = 31  # Their times swing with the card's power control.
 LONG_CALL_US = 200
 
 
@@ -94,7 +95,7 @@ def microseconds(
     calls = 1 if estimate > 2 * LONG_CALL_US else min(max(round(1000 / estimate), 8), 48)
     graphs = [(name, _capture(each, calls, between)) for name, each in contenders.items()]
     events: dict[str, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {n: [] for n in contenders}
-    for turn in range(1 + ROUNDS):
+    for turn in range(1 + (ROUNDS if calls > 1 else LONG_CALL_ROUNDS)):
         first = turn % len(graphs)
         for name, graph in graphs[first:] + graphs[:first]:
             events[name].append(_replay(graph))

@@ -14,7 +14,7 @@ struct Block : cuda::ClusterPlace {
   static constexpr int kTokens = kTile.tokens, kChannels = kTile.channels;
   static constexpr int kConsumerWarps = kTile.warpgroups() * cuda::kWarpgroupWarps;
   static constexpr int kThreads = kTile.threads(), kResident = kTile.resident;
-  static constexpr int kStageBytes = kTile.stage_bytes(), kNoteBytes = kTile.note_bytes();
+  static constexpr int kStageBytes = kTile.stage_bytes(), kScaleBytes = kTile.scale_bytes();
 
   static constexpr int kBoxBuffers = kTile.boxes;
 
@@ -34,17 +34,18 @@ struct Block : cuda::ClusterPlace {
 
   __device__ uint32_t x(int stage) const { return shared + stage * kStageBytes; }
   __device__ uint32_t weights(int stage) const { return x(stage) + kTokens * kBlock; }
-  __device__ uint32_t work(int stage) const { return shared + p.shared.notes + stage * kNoteBytes; }
-  __device__ uint32_t weight_scales(int stage) const { return work(stage) + sizeof(Work); }
+  __device__ uint32_t weight_scales(int stage) const {
+    return shared + p.shared.scales + stage * kScaleBytes;
+  }
   __device__ uint32_t token_scales(int stage) const { return weight_scales(stage) + 16; }
 
-  __device__ void write_work(int stage, const Work& value) const {
-    cuda::store_shared(work(stage), reinterpret_cast<const float4&>(value));
+  // The descriptor of what lies at `address` in the first stage, in this one.
+  __device__ static uint64_t describe(uint32_t address, int stage) {
+    return cuda::advance_tile_by_units(cuda::describe_tile(address), stage * (kStageBytes / 16));
   }
-  __device__ Work read_work(int stage) const {
-    const float4 bits = cuda::load_shared_float4(work(stage));
-    return {__float_as_int(bits.x), __float_as_int(bits.y), cuda::uniform(__float_as_int(bits.z)),
-            __float_as_int(bits.w)};
+
+  __device__ WorkQueue work_queue() const {
+    return WorkQueue(split_barrier() + cuda::kBarrierBytes);
   }
 
   // Which of the matrices of lhs and out.
@@ -60,8 +61,8 @@ __device__ __forceinline__ int token_level(int tokens) {
 
 // sums = a * b over one stage, left running.
 template <int kSums>
-__device__ __forceinline__ void start_product(float (&sums)[kSums], uint32_t a, uint32_t b) {
-  const uint64_t a_tile = cuda::describe_tile(a), b_tile = cuda::describe_tile(b);
+__device__ __forceinline__ void start_product(float (&sums)[kSums], uint64_t a_tile,
+                                              uint64_t b_tile) {
   cuda::pin(sums);
   cuda::wgmma_fence();
 #pragma unroll

@@ -47,13 +47,12 @@ int lay_out(const Choice& choice, const DeviceInfo& device, SharedLayout& shared
   if (choice.cluster.k > 1) {
     result_bytes = cuda::split_sum_bytes(tile.channels, tile.tokens, choice.cluster.k, 1);
   }
-  const int barrier_bytes = cuda::kPipelineBarrierBytes + 16;
-  const int room = cuda::shared_room(choice.resident, device) - result_bytes - barrier_bytes;
-  const int stages = std::min(room / (tile.stage_bytes() + tile.note_bytes()), kMostUsefulStages);
+  const int room = cuda::shared_room(choice.resident, device) - result_bytes - kControlBytes;
+  const int stages = std::min(room / (tile.stage_bytes() + tile.scale_bytes()), kMostUsefulStages);
   shared.results = stages * tile.stage_bytes();
-  shared.notes = shared.results + result_bytes;
-  shared.barriers = shared.notes + stages * tile.note_bytes();
-  shared.total = shared.barriers + barrier_bytes;
+  shared.scales = shared.results + result_bytes;
+  shared.barriers = shared.scales + stages * tile.scale_bytes();
+  shared.total = shared.barriers + kControlBytes;
   return stages;
 }
 
@@ -71,8 +70,8 @@ std::string why_choice_unusable(const Choice& choice, const Problem& problem,
   if (cluster.k > 1 && (!tile.swapped || problem.layout != Layout::kDense)) {
     return "split_k needs a swapped tile and the dense layout";
   }
-  if (problem.layout == Layout::kContiguous && (tile.tokens != kBlock || cluster.m > 1)) {
-    return "the contiguous layout needs tile_m=128 and takes no cluster_m";
+  if (problem.layout == Layout::kContiguous && tile.tokens != kBlock) {
+    return "the contiguous layout needs tile_m=128";
   }
   SharedLayout shared;
   if (lay_out(choice, device, shared) < 3) return "it needs more shared memory than the card has";
@@ -124,8 +123,9 @@ class WgmmaFamily : public Family {
   bool runs_on(const DeviceInfo& device) const override { return device.compute_capability == 90; }
 
   std::vector<Config> candidates(const Problem& problem, const DeviceInfo& device) const override {
-    constexpr cuda::ClusterShape kClusters[] = {{1, 1, 1}, {2, 1, 1}, {1, 2, 1}, {1, 1, 2},
-                                                {1, 1, 3}, {1, 1, 4}, {1, 1, 6}, {1, 1, 8}};
+    constexpr cuda::ClusterShape kClusters[] = {{1, 1, 1}, {2, 1, 1}, {1, 2, 1},
+                                                {2, 2, 1}, {1, 1, 2}, {1, 1, 3},
+                                                {1, 1, 4}, {1, 1, 6}, {1, 1, 8}};
     // Servers give the masked layout a hint of 128 whatever the real counts, so up to there only
     // tiles that follow the counts will do.
     const bool must_adapt = problem.layout == Layout::kMasked && problem.m <= kBlock;

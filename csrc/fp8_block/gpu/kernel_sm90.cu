@@ -1,17 +1,17 @@
 // The Hopper block-scaled fp8 kernel, for dense, contiguous and masked layouts.
 //
-//   producer warp: reads the routing, finds the next tile, and fills the ring of stages
-//        |   stage: x [tokens, 128], weights [channels, 128]
-//        v   its note: the work that it opens, weight scales, token scales
+//   find_work warp: reads the routing --> a queue of tiles, which every other warp reads
+//   load_operands warp: x [tokens, 128] and weights [channels, 128], by TMA  --+
+//   load_scales warp: weight scales and token scales, through registers     --+--> ring of stages
 //   consumer warpgroups: multiply a stage, then add it, scaled, to float32 totals
 //
-// Consumers learn their tiles from the notes alone; a last, empty stage tells them to stop. A
-// cluster is either neighbouring upright tiles, which multicast x and weights, or the parts of K of
-// one swapped tile, which meet in shared memory. Barriers: the pipeline's, `started` (the previous
-// kernel has ended, so stop prefetching), the split sum's, and a named one for each way out.
+// A cluster is either neighbouring upright tiles, which multicast x and weights, or the parts of K
+// of one swapped tile, which meet in shared memory. Barriers: the ring's, the queue's, `started`
+// (the previous kernel has ended, so stop prefetching), the split sum's, and a named one for each
+// way out.
 #include <utility>
 
-#include "fp8_block/gpu/producer.cuh"
+#include "fp8_block/gpu/producers.cuh"
 #include "fp8_block/gpu/swapped.cuh"
 #include "fp8_block/gpu/upright.cuh"
 
@@ -21,17 +21,15 @@ namespace {
 template <class B>
 __device__ __forceinline__ void consume(const B& block, int warp) {
   cuda::Pipeline pipeline = block.pipeline();
+  WorkQueue queue = block.work_queue();
   cuda::wait_for_previous_kernel();
   if (threadIdx.x == 0) cuda::arrive(block.started_barrier());
   cuda::let_next_kernel_start();
-  while (true) {
-    pipeline.wait_until_full();
-    const Work work = block.read_work(pipeline.stage());
-    if (work.tokens < 0) break;
+  for (int tokens; (tokens = queue.front().tokens) >= 0;) {
     if constexpr (B::kSwapped) {
-      consume_swapped<kFewestTokens>(block, pipeline, warp, work);
+      consume_swapped<kFewestTokens>(block, pipeline, queue, warp, tokens);
     } else {
-      consume_upright(block, pipeline, warp, work);
+      consume_upright(block, pipeline, queue, warp, tokens);
     }
   }
   if constexpr (!B::kSwapped) boxes_of(block, warp).finish();
@@ -49,7 +47,8 @@ __global__ void __launch_bounds__(B::kThreads, B::kResident)
     for (int i = 0; i <= (B::kSwapped ? token_level(B::kTokens) : 0); ++i)
       cuda::prefetch_map(p.x[i]);
   } else if (warp == 0) {
-    block.pipeline().init(kProducerArrivals, B::kConsumerWarps);
+    block.pipeline().init(kStageArrivals, B::kConsumerWarps);
+    block.work_queue().init(B::kConsumerWarps + 2);
   } else if (threadIdx.x == cuda::kWarpSize) {
     cuda::init_barrier(block.started_barrier(), 1);
     cuda::init_barrier(block.split_barrier(), 1);
@@ -59,7 +58,9 @@ __global__ void __launch_bounds__(B::kThreads, B::kResident)
 
   if (warp >= B::kConsumerWarps) {
     if constexpr (B::kMovesRegisters) cuda::shrink_registers<56>();
-    if (warp == B::kConsumerWarps) produce(block);
+    if (warp == B::kConsumerWarps) load_operands(block);
+    if (warp == B::kConsumerWarps + 1) load_scales(block);
+    if (warp == B::kConsumerWarps + 2) find_work(block);
   } else {
     if constexpr (B::kMovesRegisters) cuda::grow_registers<kTwoWarpgroups ? 224 : 152>();
     consume(block, warp);

@@ -2,16 +2,9 @@
 // else: an index or a count out of range yields no work or less work.
 #pragma once
 
-#include "cuda/hopper.cuh"
-#include "fp8_block/gpu/tiles.h"
+#include "fp8_block/gpu/work_queue.cuh"
 
 namespace paddle_tune::fp8_block {
-
-struct alignas(16) Work {
-  int token, channel;
-  int tokens;  // The real ones, which come first; negative once there is no more work.
-  int group;
-};
 
 // Used by one whole warp. Its cluster takes every `clusters`th position of the raster.
 template <int kTokens, int kChannels>
@@ -32,12 +25,12 @@ class Schedule {
  private:
   static constexpr int kLanes = cuda::kWarpSize;
 
-  __device__ static Work none() { return {0, 0, -1, 0}; }
+  __device__ static Work none() { return {0, 0, 0, -1, false}; }
 
   __device__ Work place(cuda::TileIndex tile, int rows, int group) const {
     const int token = (tile.m * p_.cluster.m + rank_m_) * kTokens;
-    return {token, (tile.n * p_.cluster.n + rank_n_) * kChannels,
-            max(min(rows - token, kTokens), 0), group};
+    const int16_t tokens = max(min(rows - token, kTokens), 0);
+    return {token, (tile.n * p_.cluster.n + rank_n_) * kChannels, group, tokens, true};
   }
 
   __device__ Work dense() const {
@@ -45,19 +38,32 @@ class Schedule {
     return place(p_.raster.at(position_), p_.args.rows, 0);
   }
 
+  // The expert of a block of rows, or -1.
+  __device__ int expert_of(int block) const {
+    const int expert =
+        block < ceil_div(p_.args.rows, kBlock) ? p_.args.routing[block * kBlock] : -1;
+    return expert >= 0 && expert < p_.args.problem.groups ? expert : -1;
+  }
+
   // Each lane looks at one of the next positions, so a long tail of padding costs one load.
   __device__ Work contiguous() {
     const int32_t* experts = p_.args.routing;
-    const int lane = cuda::lane_index(), rows = p_.args.rows;
+    const int lane = cuda::lane_index();
     for (; position_ < p_.raster.count(); position_ += kLanes * p_.clusters) {
       const int mine = position_ + lane * p_.clusters;
-      const int expert = mine < p_.raster.count() ? experts[p_.raster.at(mine).m * kBlock] : -1;
-      const unsigned real =
-          __ballot_sync(cuda::kAllLanes, expert >= 0 && expert < p_.args.problem.groups);
+      int own = -1, partner = -1;
+      if (mine < p_.raster.count()) {
+        const int block = p_.raster.at(mine).m * p_.cluster.m + rank_m_;
+        own = expert_of(block);
+        partner = p_.cluster.m == 1 ? own : expert_of(block ^ 1);
+      }
+      const unsigned real = __ballot_sync(cuda::kAllLanes, own >= 0 || partner >= 0);
       if (!real) continue;
       const int first = __ffs(real) - 1;
       position_ += first * p_.clusters;
-      Work work = place(p_.raster.at(position_), rows, __shfl_sync(cuda::kAllLanes, expert, first));
+      own = __shfl_sync(cuda::kAllLanes, own, first);
+      Work work = place(p_.raster.at(position_), own < 0 ? 0 : p_.args.rows, max(own, 0));
+      work.shares_weights = own == __shfl_sync(cuda::kAllLanes, partner, first);
       int end = 0;
 #pragma unroll
       for (int row = 0; row < kBlock; row += kLanes) {

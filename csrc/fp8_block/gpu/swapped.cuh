@@ -47,10 +47,10 @@ __device__ __forceinline__ void store_pair(const B& block, const Work& work, int
 }
 
 template <int kTokens, class B>
-__device__ __forceinline__ void consume_swapped(const B& block, cuda::Pipeline& pipeline, int warp,
-                                                const Work& work) {
+__device__ __forceinline__ void consume_swapped(const B& block, cuda::Pipeline& pipeline,
+                                                WorkQueue& queue, int warp, int tokens) {
   if constexpr (kTokens < B::kTokens) {
-    if (work.tokens > kTokens) return consume_swapped<2 * kTokens>(block, pipeline, warp, work);
+    if (tokens > kTokens) return consume_swapped<2 * kTokens>(block, pipeline, queue, warp, tokens);
   }
   constexpr int kChunks = kTokens / 8;
   const Params& p = block.p;
@@ -61,7 +61,8 @@ __device__ __forceinline__ void consume_swapped(const B& block, cuda::Pipeline& 
   for (int i = p.depth_stages.count(block.rank_k); i > 0; --i, pipeline.advance()) {
     const int stage = pipeline.stage();
     pipeline.wait_until_full();
-    start_product(sums, block.weights(stage) + weights_offset, block.x(stage));
+    start_product(sums, block.describe(block.weights(0) + weights_offset, stage),
+                  block.describe(block.x(0), stage));
     const float weight_scale = __uint_as_float(cuda::load_shared(block.weight_scales(stage)));
     float2 scales[kChunks];
 #pragma unroll
@@ -79,6 +80,7 @@ __device__ __forceinline__ void consume_swapped(const B& block, cuda::Pipeline& 
     }
   }
 
+  const Work work = queue.pop();
   if (p.cluster.k == 1) {
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {

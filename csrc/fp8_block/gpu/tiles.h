@@ -25,28 +25,32 @@ struct Tile {
 
   constexpr int warpgroups() const { return (swapped ? channels : tokens) / 64; }
   constexpr bool moves_registers() const { return resident == 1 && warpgroups() > 1; }
-  constexpr int threads() const { return warpgroups() * 128 + (moves_registers() ? 128 : 32); }
+  constexpr int threads() const { return warpgroups() * 128 + (moves_registers() ? 128 : 96); }
   constexpr int stage_bytes() const { return (tokens + channels) * kBlock; }
 
-  // Beside each stage: the work it opens, its weight scales and its token scales.
-  constexpr int note_bytes() const { return 32 + 4 * tokens; }
+  // Beside each stage: four weight scales, then the token scales.
+  constexpr int scale_bytes() const { return 16 + 4 * round_up(tokens, 32); }
 };
 
 // clang-format off
 inline constexpr Tile kTiles[] = {
     {true, 16, 64, 3},    {true, 32, 64, 3},    {true, 64, 64, 2},    {true, 128, 64, 1},
     {true, 16, 128, 2},   {true, 32, 128, 2},   {true, 64, 128, 1},   {true, 128, 128, 1},
-    {false, 64, 64, 3, 1},   {false, 64, 128, 2, 2},  {false, 128, 64, 2, 1},
+    {false, 64, 64, 3, 1},   {false, 64, 128, 1, 2},  {false, 128, 64, 2, 1},
     {false, 128, 128, 1, 2}, {false, 128, 192, 1, 3}, {false, 128, 256, 1, 2},
     {false, 128, 256, 1, 4}, {false, 192, 128, 1, 2},
 };
 // clang-format on
 inline constexpr int kTileCount = std::size(kTiles);
 
+// After the pipeline's barriers come `started`, the split sum's, and the work queue.
+constexpr int kQueuedWork = 4, kWorkSlotBytes = 32;
+constexpr int kControlBytes = cuda::kPipelineBarrierBytes + 16 + kQueuedWork * kWorkSlotBytes;
+
 // Byte offsets in shared memory, which begins with the stages: x, then weights.
 struct SharedLayout {
   int results;  // Staging boxes, or the buffer of a split sum.
-  int notes;
+  int scales;
   int barriers;
   int total;
 };

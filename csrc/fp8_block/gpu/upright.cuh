@@ -41,17 +41,36 @@ __device__ __forceinline__ void store_upright(const B& block, int warp, const Wo
   }
 }
 
+// A lane's scales in one stage: those of its two tokens, and of each segment.
 template <class B>
-__device__ __forceinline__ void consume_upright(const B& block, cuda::Pipeline& pipeline, int warp,
-                                                const Work& work) {
+struct Scales {
+  float2 tokens;
+  float4 segments;
+
+  __device__ Scales(const B& block, int stage, int token_offset)
+      : tokens{__uint_as_float(cuda::load_shared(block.token_scales(stage) + token_offset)),
+               __uint_as_float(cuda::load_shared(block.token_scales(stage) + token_offset + 32))},
+        segments(cuda::load_shared_float4(block.weight_scales(stage))) {}
+
+  __device__ float of_sum(int index) const {
+    // A tile of whole scale blocks has the same scale in both segments of each.
+    const int segment = index / kSegmentSums & (B::kChannels % kBlock ? 3 : 2);
+    const float by_segment[] = {segments.x, segments.y, segments.z, segments.w};
+    return by_segment[segment] * (index % 4 < 2 ? tokens.x : tokens.y);
+  }
+};
+
+template <class B>
+__device__ __forceinline__ void consume_upright(const B& block, cuda::Pipeline& pipeline,
+                                                WorkQueue& queue, int warp, int tokens) {
   // The widest tile has room for the sums of only half its channels at a time.
   constexpr int kPasses = B::kChannels > 192 ? 2 : 1, kPassChannels = B::kChannels / kPasses;
   const int first_token = warp / cuda::kWarpgroupWarps * cuda::kWgmmaRows;
   const int stages = block.p.depth_stages.each;
-  if (first_token >= work.tokens) {
+  if (first_token >= tokens) {
+    queue.pop();
     for (int i = 0; i < stages; ++i, pipeline.advance()) {
       pipeline.wait_until_full();
-      __syncwarp();
       pipeline.release(pipeline.stage());
     }
     return;
@@ -59,38 +78,36 @@ __device__ __forceinline__ void consume_upright(const B& block, cuda::Pipeline& 
 
   const int scales_offset = 4 * (16 * warp + cuda::lane_index() / 4);
   float totals[B::kChannels / 2] = {}, sums[kPassChannels / 2] = {};
+  pipeline.wait_until_full();
+  Scales<B> next(block, pipeline.stage(), scales_offset);
 #pragma unroll 1
-  for (int i = 0; i < stages; ++i, pipeline.advance()) {
+  for (int i = 0; i < stages; ++i) {
     const int stage = pipeline.stage();
-    float2 token_scales;
-    float4 weight_scales;
-    pipeline.wait_until_full();
+    const Scales<B> scales = next;
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      start_product(sums, block.x(stage) + first_token * kBlock,
-                    block.weights(stage) + pass * kPassChannels * kBlock);
-      if (pass == 0) {
-        const uint32_t scales = block.token_scales(stage) + scales_offset;
-        token_scales = {__uint_as_float(cuda::load_shared(scales)),
-                        __uint_as_float(cuda::load_shared(scales + 32))};
-        weight_scales = cuda::load_shared_float4(block.weight_scales(stage));
+      start_product(sums, block.describe(block.x(0) + first_token * kBlock, stage),
+                    block.describe(block.weights(0) + pass * kPassChannels * kBlock, stage));
+      if (pass == kPasses - 1) {
+        // While the product runs.
+        pipeline.advance();
+        if (i + 1 < stages) {
+          pipeline.wait_until_full();
+          next = Scales<B>(block, pipeline.stage(), scales_offset);
+        }
       }
       cuda::wgmma_wait<0>();
       cuda::pin(sums);
       if (pass == kPasses - 1) pipeline.release(stage);
-      const float by_segment[] = {weight_scales.x, weight_scales.y, weight_scales.z,
-                                  weight_scales.w};
 #pragma unroll
       for (int j = 0; j < kPassChannels / 2; ++j) {
         const int index = pass * kPassChannels / 2 + j;
-        const float scale =
-            by_segment[index / kSegmentSums] * (j % 4 < 2 ? token_scales.x : token_scales.y);
-        totals[index] += sums[j] * scale;
+        totals[index] += sums[j] * scales.of_sum(index);
       }
       cuda::pin(totals);
     }
   }
-  store_upright(block, warp, work, totals);
+  store_upright(block, warp, queue.pop(), totals);
 }
 
 }  // namespace paddle_tune::fp8_block

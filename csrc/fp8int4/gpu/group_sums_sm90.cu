@@ -38,8 +38,8 @@ __global__ void __launch_bounds__(kWarps* cuda::kWarpSize) group_sums_kernel(con
   const int64_t row = piece / p.pieces;
   const unsigned first =
       piece % p.pieces * kPasses * kPassValues + cuda::lane_index() * kLaneValues;
-  cuda::wait_for_previous_kernel();
   cuda::let_next_kernel_start();
+  cuda::wait_for_previous_kernel();
   if (row >= p.m) return;
   uint4 values[kPasses] = {};
 #pragma unroll

@@ -43,7 +43,9 @@ Cost cost_of(const Choice& choice, const Problem& problem, const DeviceInfo& dev
   const double block_clocks =
       1.0 * problem.k * tile.channels() * (tile.tokens() + 16 * tile.warps_m) / 1024;
   Cost cost;
-  cost.compute = rounds * block_clocks / clocks_per_us;
+  // Later cards emulate fp8 mma, and zero points are a second product.
+  const double passes = (device.compute_capability > 89 ? 2 : 1) * (problem.zero_points ? 1.7 : 1);
+  cost.compute = rounds * passes * block_clocks / clocks_per_us;
   cost.memory = memory_us(problem, device);
   cost.cache = blocks * problem.k *
                (tile.channels() / 2.0 + std::min<double>(tile.tokens(), problem.m)) /

@@ -29,6 +29,8 @@ struct Shape {
   static constexpr int kProducerRegisters = kTile.producer_registers();
   static constexpr int kConsumerRegisters = kTile.consumer_registers();
   static constexpr bool kTwoSetsFit = kTile.holds_two_sets_of_sums();
+  static constexpr bool kFillsRegisters =
+      2 * kBlocks * kSums + 32 == kConsumerRegisters && kMovesRegisters;
   static constexpr int kGroupsize = kGroupsizeOrZero;
   static constexpr int kStageGroups = kGroupsize ? kDepth / kGroupsize : 0;
   static constexpr bool kInlineZeros = kZerosInLoop;

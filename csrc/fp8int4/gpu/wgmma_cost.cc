@@ -16,11 +16,11 @@ constexpr double kL2BytesPerUs = 7.5e6;
 double step_clocks(const WgmmaTile& tile, const Problem& problem, double warpgroups) {
   const double sums = tile.tokens / 2.0;
   const double decode = 18, product = 18 + 0.28 * tile.tokens;
-  double promotion = (tile.holds_two_sets_of_sums() ? 1.3 : 5) * sums * 32 /
+  double promotion = (tile.holds_two_sets_of_sums() ? 0.8 : 5) * sums * 32 /
                      promotion_depth(problem, DType::kBFloat16);
   if (problem.groupsize) promotion = (1.3 * sums + 16) * 32 / problem.groupsize;
   if (problem.zero_points && tile.is_narrow()) promotion += product + promotion;
-  const double exposed_latency = 60 / (warpgroups * warpgroups);
+  const double exposed_latency = 40 / (warpgroups * warpgroups);
   return std::max(1.03 * sums, product + decode + promotion + exposed_latency);
 }
 
@@ -45,7 +45,10 @@ Cost wgmma_cost(const WgmmaChoice& choice, const Problem& problem, const DeviceI
   const cuda::ClusterShape& cluster = choice.cluster;
   const WgmmaPlan plan = plan_of(choice, problem, device);
   const double blocks = 1.0 * plan.raster.count() * cluster.blocks();
-  const double rounds = std::ceil(blocks / cuda::processors_for_clusters(device, cluster.blocks()));
+  // Small blocks fill the gaps that clusters leave.
+  const int processors =
+      cuda::processors_for_clusters(device, choice.resident > 1 ? 1 : cluster.blocks());
+  const double rounds = std::ceil(blocks / processors);
   const double together = std::min<double>(rounds, choice.resident);
   const double stages = round_up(ceil_div(plan.depth_stages, cluster.k), tile.groups_k) +
                         1.5 * ceil_div(plan.zero_stages, cluster.k);
@@ -65,6 +68,9 @@ Cost wgmma_cost(const WgmmaChoice& choice, const Problem& problem, const DeviceI
   const double further_tile = tile.persists() && cluster.k == 1 ? 0.6 * way_out : 1.5 + way_out;
   cost.overhead = 2 + way_out + (rounds / together - 1) * further_tile + 0.3 * choice.splits() +
                   0.08 * cluster.blocks();
+  // With room to spare, the next kernel's start hides behind this one.
+  if (rounds < choice.resident) cost.overhead -= 0.8;
+  cost.overhead += 0.15 * tile.groups_k;
   if (plan.zero_stages)
     cost.overhead += 2 + 1e6 * problem.m * problem.k / device.memory_bytes_per_second;
   return cost;

@@ -60,7 +60,10 @@ __global__ void __launch_bounds__(S::kThreads, S::kResident)
     cuda::init_barrier(block.started_barrier(), 1);
     cuda::init_barrier(block.split_barrier(), 1);
   } else if (S::kInlineZeros && warp == 2) {
-    cuda::store_shared(block.shared + p.shared.ones + 4 * cuda::lane_index(), kFourOnes);
+    const float ones = __uint_as_float(kFourOnes);
+    for (int at = 16 * cuda::lane_index(); at < kOnesBytes; at += 16 * cuda::kWarpSize) {
+      cuda::store_shared(block.shared + p.shared.ones + at, float4{ones, ones, ones, ones});
+    }
     cuda::expose_stores_to_tma();
   }
   cuda::synchronize_after_init(p.cluster.blocks());

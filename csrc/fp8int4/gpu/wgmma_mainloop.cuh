@@ -73,13 +73,17 @@ struct TopHalves {
 
 // Multiplies a run of stages, at least one, into `sums`. Each unit is decoded while the one before
 // is multiplied.
-template <class S>
+template <class S, int kSign = 1>
 __device__ __forceinline__ void multiply_stages(const Block& block, const Consumer<S>& me,
                                                 cuda::Pipeline& pipeline, int stages,
                                                 bool accumulate, Totals<S>& sums) {
   constexpr int kUnits = S::kDepth / kUnitDepth * S::kBlocks;
   uint32_t a[2][2][4];
   int previous = 0;
+  const auto release = [&](int stage, bool condition) {
+    if constexpr (S::kFillsRegisters) return pipeline.release_from_scratch(stage, condition);
+    pipeline.release(stage, condition);
+  };
 #pragma unroll 1
   for (int i = 0; i < stages; ++i, pipeline.advance(S::kGroupsK)) {
     const StageView<S> stage(block, me, pipeline.stage());
@@ -97,49 +101,72 @@ __device__ __forceinline__ void multiply_stages(const Block& block, const Consum
       cuda::pin(steps[1]);
       if (next < kUnits) stage.load_unit(words, next % S::kBlocks, next / S::kBlocks * kUnitDepth);
       cuda::wgmma_fence();
-      cuda::wgmma(sums[b], steps[0], stage.x_at(k), k > 0 || accumulate || i > 0);
-      cuda::wgmma(sums[b], steps[1], stage.x_at(k + cuda::kWgmmaDepth), true);
+      cuda::wgmma<kSign>(sums[b], steps[0], stage.x_at(k), k > 0 || accumulate || i > 0);
+      cuda::wgmma<kSign>(sums[b], steps[1], stage.x_at(k + cuda::kWgmmaDepth), true);
       cuda::wgmma_commit();
-      if (unit == 1) pipeline.release(previous, i > 0);
+      if (unit == 1) release(previous, i > 0);
     }
     previous = pipeline.stage();
   }
   cuda::wgmma_wait<0>();
 #pragma unroll
   for (auto& block_sums : sums) cuda::pin(block_sums);
-  pipeline.release(previous);
+  release(previous, true);
+}
+
+// What hurts is a large sum, as when all products have one sign. So runs of stages add and subtract
+// in turn, and such a sum swings about zero and grows half as far. If s1, s2, ... sn are the sums
+// after each run, the products total 2 * s1 - 2 * s2 + ... +- sn. After a few swings the sums start
+// from zero again, or their random part would grow.
+template <class S>
+__device__ __forceinline__ void multiply_in_swings(const Block& block, const Consumer<S>& me,
+                                                   cuda::Pipeline& pipeline, int stages,
+                                                   Totals<S>& totals) {
+  constexpr int kSwings = 3;
+  const int half = block.p.stages_per_promotion;
+  Totals<S> sums;
+  clear<S>(sums);
+  const auto promote = [&](float factor) {
+#pragma unroll
+    for (int b = 0; b < S::kBlocks; ++b) {
+      add_scaled(totals[b], sums[b], {factor, factor});
+      cuda::pin(totals[b]);
+    }
+  };
+  // Warpgroups promote at different times, so that the others keep the tensor cores busy.
+  int swing = -(me.group_n % 2);
+#pragma unroll 1
+  while (stages > 0) {
+    const int up = swing > 0 ? 2 * half : half;
+    multiply_stages<S, 1>(block, me, pipeline, cuda::uniform_min(stages, up), swing > 0, sums);
+    stages -= up;
+    promote(stages > 0 ? 2 : 1);
+    if (stages <= 0) break;
+    multiply_stages<S, -1>(block, me, pipeline, cuda::uniform_min(stages, 2 * half), true, sums);
+    stages -= 2 * half;
+    if (++swing == kSwings) swing = 0;
+    promote(swing > 0 && stages > 0 ? -2 : -1);
+  }
 }
 
 template <class S>
-__device__ __forceinline__ void multiply_per_channel(const Block& block, const Consumer<S>& me,
-                                                     cuda::Pipeline& pipeline, int stages,
-                                                     Totals<S>& totals) {
-  // Warpgroups promote at different times, so that the others keep the tensor cores busy.
+__device__ __forceinline__ void multiply_keeping_tops(const Block& block, const Consumer<S>& me,
+                                                      cuda::Pipeline& pipeline, int stages,
+                                                      Totals<S>& totals) {
   const int period = block.p.stages_per_promotion;
-  int run = min(stages, period - me.group_n * period / S::kGroupsN);
-  clear<S>(totals);
-  if constexpr (S::kTwoSetsFit) {
-    Totals<S> sums;
-    clear<S>(sums);
-    for (; run > 0; stages -= run, run = min(stages, period)) {
-      multiply_stages<S>(block, me, pipeline, run, false, sums);
+  TopHalves<S::kSums> tops[S::kBlocks];
+  for (int run = cuda::uniform_min(stages, period - me.group_n * period / S::kGroupsN); run > 0;
+       run = cuda::uniform_min(stages, period)) {
 #pragma unroll
-      for (int b = 0; b < S::kBlocks; ++b) add_scaled(totals[b], sums[b], {1, 1});
-    }
-  } else {
-    TopHalves<S::kSums> tops[S::kBlocks];
-    for (; run > 0; run = min(stages, period)) {
+    for (auto& block_totals : totals) cuda::pin(block_totals);
+    multiply_stages<S>(block, me, pipeline, run, true, totals);
+    stages -= run;
+    if (stages == 0) break;
 #pragma unroll
-      for (auto& block_totals : totals) cuda::pin(block_totals);
-      multiply_stages<S>(block, me, pipeline, run, true, totals);
-      stages -= run;
-      if (stages == 0) break;
-#pragma unroll
-      for (int b = 0; b < S::kBlocks; ++b) tops[b].promote(totals[b]);
-    }
-#pragma unroll
-    for (int b = 0; b < S::kBlocks; ++b) tops[b].finish(totals[b]);
+    for (int b = 0; b < S::kBlocks; ++b) tops[b].promote(totals[b]);
   }
+#pragma unroll
+  for (int b = 0; b < S::kBlocks; ++b) tops[b].finish(totals[b]);
 }
 
 // Every group is promoted, times its scale. Narrow tiles leave the tensor cores idle enough to sum
@@ -154,7 +181,6 @@ __device__ __forceinline__ void multiply_in_groups(const Block& block, const Con
   const int channel = me.channel(0);
   float sums[S::kSums] = {}, x_sums[S::kSums] = {};
   const uint64_t ones = cuda::describe_constant_tile(block.shared + block.p.shared.ones);
-  clear<S>(totals);
 #pragma unroll 1
   for (int i = 0; i < stages; ++i, pipeline.advance(S::kGroupsK)) {
     const StageView<S> stage(block, me, pipeline.stage());
@@ -251,10 +277,16 @@ template <class S>
 __device__ __forceinline__ void multiply_tile(const Block& block, const Consumer<S>& me,
                                               cuda::Pipeline& pipeline, Totals<S>& totals) {
   const auto my_turns = [&](int stages) { return ceil_div(stages - me.group_k, S::kGroupsK); };
-  const int depth = block.p.depth_stages.count(block.rank_k);
+  const int depth =
+      S::kCanSplit ? block.p.depth_stages.count(block.rank_k) : block.p.depth_stages.each;
+  clear<S>(totals);
   // Overlapping the decode takes more registers than the most crowded tiles have.
   if constexpr (S::kGroupsize == 0 && S::kConsumerRegisters >= 64) {
-    multiply_per_channel<S>(block, me, pipeline, my_turns(depth), totals);
+    if constexpr (S::kTwoSetsFit) {
+      multiply_in_swings<S>(block, me, pipeline, my_turns(depth), totals);
+    } else {
+      multiply_keeping_tops<S>(block, me, pipeline, my_turns(depth), totals);
+    }
   } else {
     multiply_in_groups<S>(block, me, pipeline, my_turns(depth), totals);
     if constexpr (S::kZeroStages) {

@@ -12,6 +12,8 @@ namespace paddle_tune::fp8int4 {
 // groups: see group_sums.h.
 constexpr int kGroupsPerZeroStage = 16;
 
+constexpr int kOnesBytes = 64 * 32;
+
 // Byte offsets in shared memory, which begins with the stages. A stage holds x, weights, group
 // scales and zero points, in that order.
 struct SharedLayout {
@@ -19,7 +21,7 @@ struct SharedLayout {
   int scale_bytes;  // The room for one stage's group scales.
   int results;      // Staging boxes, or the buffer of a split sum; 0 if that reuses the stages.
   int vectors;      // The tile's channel scales, bias and token scales.
-  int ones;         // 128 bytes of e4m3 ones.
+  int ones;         // An operand of e4m3 ones, where x is summed in the main loop.
   int barriers;
   int total;
 };

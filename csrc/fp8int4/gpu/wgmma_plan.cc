@@ -34,7 +34,8 @@ int lay_out(const WgmmaChoice& choice, const Problem& problem, const DeviceInfo&
   if (!choice.splits() && !tile.is_narrow())
     result_bytes = tile.groups_n * tile.box_buffers() * tile.box_tokens() * 128;
   const int vector_bytes = round_up(4 * (2 * tile.channels() + tile.groups_n * tile.tokens), 128);
-  const int rest = result_bytes + vector_bytes + 128 + cuda::kPipelineBarrierBytes + 16;
+  const int ones_bytes = scale_arrays == 2 ? kOnesBytes : 0;
+  const int rest = result_bytes + vector_bytes + ones_bytes + cuda::kPipelineBarrierBytes + 16;
   const int room = cuda::shared_room(choice.resident, device);
 
   int stages = std::min((room - rest) / shared.stage_bytes, kMostUsefulStages);
@@ -44,7 +45,7 @@ int lay_out(const WgmmaChoice& choice, const Problem& problem, const DeviceInfo&
   shared.results = reuses_stages ? 0 : stages_end;
   shared.vectors = stages_end + result_bytes;
   shared.ones = shared.vectors + vector_bytes;
-  shared.barriers = shared.ones + 128;
+  shared.barriers = shared.ones + ones_bytes;
   shared.total = stages_end + rest;
   return stages;
 }

@@ -25,8 +25,8 @@ __device__ __forceinline__ void produce(const Block& block) {
   const int slice_token = block.slice_along_n(S::kTokens);
   const int slice_strip = block.slice_along_m(S::kChannels / kAtomSize);
   const uint16_t x_blocks = block.blocks_along_n(), weight_blocks = block.blocks_along_m();
-  const int first = p.depth_stages.first(block.rank_k),
-            end = p.depth_stages.first(block.rank_k + 1);
+  const int first = S::kCanSplit ? p.depth_stages.first(block.rank_k) : 0;
+  const int end = S::kCanSplit ? p.depth_stages.first(block.rank_k + 1) : p.depth_stages.each;
   const int row_of_scales = S::kChannels * size_of(p.output.scale_dtype);
   const int stage_bytes =
       S::kXBytes + S::kWeightBytes + (S::kInlineZeros ? 2 : 1) * S::kStageGroups * row_of_scales;

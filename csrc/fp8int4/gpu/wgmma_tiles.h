@@ -36,18 +36,20 @@ struct WgmmaTile {
   constexpr bool can_split() const { return sums_per_thread() <= 96; }
 
   // The token rows of a box that TMA stores.
-  constexpr int box_tokens() const { return tokens % 64 == 0 ? 64 : tokens % 32 == 0 ? 32 : 16; }
-
+  constexpr int box_tokens() const { return tokens % 64 ? tokens / 2 : 64; }
   constexpr int boxes() const { return blocks * tokens / box_tokens(); }
-  constexpr int box_buffers() const { return std::min(boxes(), 192 / box_tokens()); }
+  constexpr int box_buffers() const { return std::min(boxes(), 208 / box_tokens()); }
 
   // Large tiles need the producer's registers, which only a whole warpgroup can give away.
   constexpr bool moves_registers() const {
     return resident == 1 && consumer_warps() > 4 && sums_per_thread() >= (groups_k > 1 ? 32 : 48);
   }
   constexpr int threads() const { return (consumer_warps() + (moves_registers() ? 4 : 1)) * 32; }
-  constexpr int producer_registers() const { return consumer_warps() == 8 ? 40 : 32; }
+  constexpr int producer_registers() const {
+    return tokens == 208 ? 24 : consumer_warps() == 8 ? 40 : 32;
+  }
   constexpr int consumer_registers() const {
+    if (tokens == 208) return 240;
     if (moves_registers()) return consumer_warps() == 8 ? 232 : consumer_warps() == 12 ? 160 : 112;
     return 512 / ceil_div(resident * threads() / 32, 4) / 8 * 8;
   }
@@ -82,6 +84,7 @@ inline constexpr WgmmaTile kWgmmaTiles[] = {
     {2, 2, 128, 1, 1, kCommon},
     {2, 1, 160, 1, 1, kCommon}, {3, 1, 160, 1, 1, kChannel},
     {2, 1, 192, 1, 1, kAll},    {2, 1, 256, 1, 1, kChannel},
+    {2, 1, 176, 1, 1, kCommon}, {2, 1, 208, 1, 1, kChannel},
 };
 // clang-format on
 inline constexpr int kWgmmaTileCount = std::size(kWgmmaTiles);
