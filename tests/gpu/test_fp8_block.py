@@ -57,7 +57,13 @@ class Gemm:
     def configs(self):
         sizes = [16, 32, 64, 128, 192, 256]
         configs = usable_configs(
-            *self.cell, "wgmma", LAUNCHES, tile_n=sizes, tile_m=sizes, tile_swapped=[0, 1], tile_boxes=range(5)
+            *self.cell,
+            "wgmma",
+            LAUNCHES,
+            tile_n=sizes,
+            tile_m=sizes,
+            tile_swapped=[0, 1],
+            tile_boxes=range(5),
         )
         assert len(configs) >= 5
         return [None, *configs]

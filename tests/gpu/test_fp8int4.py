@@ -101,6 +101,14 @@ def test_every_tile_on_shards_and_on_more_tiles_than_processors(rng, m, n, k, gr
     assert gemm.wrong(every_config(*gemm.cell, ["", "cluster_n=2 cluster_m=2"])) == {}
 
 
+@pytest.mark.parametrize(("groupsize", "zeros"), VARIANTS)
+def test_every_barrier_in_few_blocks(rng, groupsize, zeros):
+    """Small enough for racecheck, and deep enough to go round the ring of stages."""
+    gemm = Gemm(rng, 9, 48, 2320, groupsize, zeros)
+    launches = ["", "split_k=2 cluster_n=2", "split_k=2 resident=2"]
+    assert gemm.wrong(every_config(*gemm.cell, launches)) == {}
+
+
 @pytest.mark.parametrize("ends", [(9, 12), (17, 32), (97, 128), (449, 512)])
 def test_candidates_at_both_ends_of_their_bucket(rng, ends):
     for m in ends:

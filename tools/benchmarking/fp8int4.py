@@ -130,14 +130,19 @@ class Trial:
         return Contender(call, len(copies), lambda: self._error(weights), timing.FAST_ERROR_BOUND)
 
     def _humming(self) -> Contender | None:
+        from humming.tune import get_heuristics_config
+
         prepared = _humming_layer(self.case.n, self.case.k, _groupsize(self.case))
         if prepared is None:
             return None
         layer, weights, copies = prepared
+        # Humming's own choice for this M. Left alone, it would also compile those for every other.
+        choices = get_heuristics_config(layer.humming_config)
+        choice = [entry for entry in choices if entry[0] < self.case.m <= entry[1]]
 
         def call(copy: int) -> None:
             layer.weight.data, layer.weight_scale.data = copies[copy]
-            layer(self.x, outputs=self.out, input_scale=self.x_scale)
+            layer(self.x, outputs=self.out, input_scale=self.x_scale, tuning_config=choice)
 
         sampled = weights[self.columns]
         return Contender(call, len(copies), lambda: self._error(sampled), QUANTISATION_BOUND)
