@@ -8,7 +8,7 @@ WORDS = 4096
 
 
 @triton.jit
-def _read(words, sink, count, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]  # noqa: N803
+def _read(words, sink, count, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     values = tl.load(words + at, mask=at < count, other=0, eviction_policy="evict_first")
     tl.store(sink + at % BLOCK, values, mask=values == 0x5EED5EED)  # Keeps the loads alive.
