@@ -66,7 +66,8 @@ def share_of_copy_bandwidth(m: int, k: int, groupsize: int) -> float:
         ),
     }
     contenders = {name: timing.Contender(call, 1, None) for name, call in calls.items()}
-    timing.check(contenders, copy)
+    for call in calls.values():
+        call(0)  # Loads its kernel before the capture.
     us = timing.microseconds(contenders)
     ours = (x.nbytes + out.nbytes + scales.nbytes) / us["ours"]
     return ours / (2 * x.nbytes / min(us["copy"], us["memcpy"]))

@@ -1,5 +1,6 @@
 """Tunes the cases' cells, then checks and times each case."""
 
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -35,7 +36,11 @@ def _row_of(case: Case) -> Row:
         "paddle_tune_untuned": trial.ours(_core.heuristic(*cell, 0)),
         **trial.peers(),
     }
-    timing.check(contenders, trial.out)
+    for name, error in timing.wrong_ones(contenders, trial.out).items():
+        if name.startswith("paddle_tune"):
+            raise RuntimeError(f"{name} is wrong at {cell.key}: its error is {error:.1e}")
+        print(f"leaving out {name} at {cell.key}: its error is {error:.1e}", file=sys.stderr)
+        del contenders[name]
     return {**case._asdict(), "us": trial.time(contenders), "config": tuned}  # type: ignore[typeddict-item]
 
 

@@ -50,12 +50,15 @@ def stream() -> int:
     return int(torch.cuda.current_stream().cuda_stream)
 
 
-def check(contenders: dict[str, Contender], out: torch.Tensor) -> None:
+def wrong_ones(contenders: dict[str, Contender], out: torch.Tensor) -> dict[str, float]:
+    """Calls each contender once, which also warms it up. Gives the errors that are over bound."""
+    errors = {}
     for name, contender in contenders.items():
         out.fill_(math.nan)
         contender.call(0)
         if contender.error and not (error := contender.error()) <= contender.bound:
-            raise RuntimeError(f"{name} is wrong: its error is {error:.1e}, over {contender.bound}")
+            errors[name] = error
+    return errors
 
 
 @cache

@@ -1,0 +1,31 @@
+"""The shipped models open, and steer a Hopper card's picks."""
+
+from pathlib import Path
+
+import pytest
+
+from paddle_tune import _core
+from paddle_tune.store import heuristic_file, log
+
+RECORDED = Path(__file__).parents[1] / "samples" / "exhaustive_h200.log.jsonl"
+
+
+def test_there_is_a_hopper_model_for_each_op():
+    models = {model.variant: model for model in heuristic_file.read(heuristic_file.SHIPPED)}
+    block_ops = {"fp8_gemm", "fp8_grouped_contiguous", "fp8_grouped_masked"}
+    assert {_core.fp8int4_op(), *block_ops} <= models.keys()
+    assert {model.compute_capability for model in models.values()} == {90}
+
+
+@pytest.mark.skipif(not _core.build_info()["cuda"], reason="needs a CUDA build")
+def test_its_picks_are_near_the_best_of_a_recorded_run():
+    import paddle_tune.runtime  # noqa: F401  # Loads the models.
+
+    reader, times = log.Reader(RECORDED), {}
+    for record in reader:
+        if isinstance(record, log.Timing):
+            times.setdefault(record.cell, {})[record.config] = record.us
+    assert len(times) >= 4
+    for cell, us in times.items():
+        pick = _core.heuristic(*cell, reader.devices["NVIDIA_H200"])
+        assert us[pick] <= 1.1 * min(us.values()), cell
