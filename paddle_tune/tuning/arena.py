@@ -50,6 +50,11 @@ class Arena:
             self._fill(name)
         self._filled = placed
 
+    @property
+    def period(self) -> int:
+        """After this many calls, the operands repeat."""
+        return math.lcm(*map(self._copies_of, self._operands))
+
     def release(self) -> None:
         self._base = self._size = 0
         self._filled = set()
@@ -59,8 +64,8 @@ class Arena:
         self._filled = set()
 
     def address(self, name: str, copy: int = 0) -> int:
-        operand = self._operands[name]
-        return self._base + self._offsets[name] + copy * operand.is_weight * _stride(operand)
+        stride = _stride(self._operands[name])
+        return self._base + self._offsets[name] + copy % self._copies_of(name) * stride
 
     def tensors(self, copy: int) -> dict[str, _core.Tensor]:
         return {
@@ -75,8 +80,11 @@ class Arena:
         return decode(data, operand.dtype).reshape(len(rows), -1)
 
     def _extent(self, name: str) -> int:
+        return _stride(self._operands[name]) * self._copies_of(name)
+
+    def _copies_of(self, name: str) -> int:
         operand = self._operands[name]
-        return _stride(operand) * (self.copies if operand.is_weight else 1)
+        return self.copies if operand.is_weight else 1 + len(operand.alternatives)
 
     def _grow(self, needed: int) -> None:
         self.release()
@@ -95,7 +103,8 @@ class Arena:
     def _fill(self, name: str) -> None:
         operand, address = self._operands[name], self.address(name)
         if isinstance(operand.contents, bytes):
-            self.bench.write(address, operand.contents)
+            for copy, contents in enumerate([operand.contents, *operand.alternatives]):
+                self.bench.write(self.address(name, copy), contents)
         elif operand.contents is not None:
             count = self._extent(name) // STORAGE[operand.dtype].itemsize
             seed = zlib.crc32(name.encode())

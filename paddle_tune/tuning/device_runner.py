@@ -84,7 +84,8 @@ class DeviceRunner:
         return config not in self.faults
 
     def _record(self, config: str, calls: int) -> _core.Recording:
-        launches = [self._launch(self._m, call % self._arena.copies) for call in range(calls)]
+        period = self._arena.period
+        launches = [self._launch(self._m, call % period) for call in range(calls)]
 
         def make_calls() -> None:
             for launch in launches:

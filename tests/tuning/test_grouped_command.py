@@ -7,6 +7,7 @@ from paddle_tune import _core
 from paddle_tune.store import config_file
 from paddle_tune.store.cell import LADDER, Cell
 from paddle_tune.tuning import describe
+from paddle_tune.tuning.arena import Arena
 from paddle_tune.tuning.workloads.fp8_block import skewed_counts
 
 MOE_MODEL = TINY_MODEL | {"num_experts": 8, "moe_intermediate_size": 32, "num_experts_per_tok": 2}
@@ -85,3 +86,16 @@ def test_contiguous_rows_start_on_blocks_and_look_their_own_cell_up(m, experts):
 def test_bad_input_is_one_line(tmp_path, in_tmp_path, flags, cause):
     write_json(tmp_path / "config.json", TINY_MODEL)
     assert cause in refusal("grouped", *flags.split())
+
+
+@pytest.mark.parametrize(("layout", "name"), [("masked", "masked_m"), ("contiguous", "m_indices")])
+def test_timed_calls_take_several_routings_in_turn(layout, name):
+    operands = describe(Cell(f"fp8_grouped_{layout}.e4", 256, 16, 16)).operands()
+    arena, routing = Arena(_core.CPU), operands[name]
+    arena.lay_out(operands)
+    seen = [
+        bytes(arena.bench.read([arena.address(name, call)], len(routing.contents)))
+        for call in range(5)
+    ]
+    assert seen == [routing.contents, *routing.alternatives, routing.contents]
+    assert len(set(seen)) == 4

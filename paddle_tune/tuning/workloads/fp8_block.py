@@ -1,10 +1,10 @@
 """The block-scaled fp8 GEMM in its three layouts, with skewed routing and some empty experts."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from paddle_tune import _core
 from paddle_tune.store.cell import Cell
@@ -24,16 +24,26 @@ _LARGEST_USUAL_ROWS = 2**19  # Of all experts together.
 _LARGEST_USUAL_HINT = 1024
 # FastDeploy gives this hint at every decode step, when an expert really has a few rows.
 _DECODE_HINT, _DECODE_ROWS = 128, 16
+# Timed calls take these routings in turn, as shapes of a gamma distribution: from skewed to even. A
+# winner of just one owes much to how its tiles happen to fill the card, and can be 30% slower on
+# the next.
+_EVENNESS = (2, 10**12, 4, 16)
 
 
-def skewed_counts(rows: int, groups: int) -> list[int]:
-    """Rows for each expert. The busiest gets a few times the mean, and an eighth get none."""
-    chance = np.random.default_rng(groups)
-    shares = chance.gamma(2.0, size=groups)
-    shares[: (groups + 4) // 8] = 0
+def skewed_counts(rows: int, groups: int, evenness: int = _EVENNESS[0]) -> list[int]:
+    """Rows for each expert. By default one gets a few times the mean, and an eighth get none."""
+    chance = np.random.default_rng([groups, evenness])
+    shares = chance.gamma(evenness, size=groups)
+    shares[: (groups + 2 * evenness) // (4 * evenness)] = 0
     chance.shuffle(shares)
     ends = np.rint(shares.cumsum() / shares.sum() * rows).astype(np.int64)
     return [int(count) for count in np.diff(ends, prepend=0)]
+
+
+def _routing(arrays: Iterable[ArrayLike]) -> Operand:
+    first, *others = (np.asarray(array, np.int32) for array in arrays)
+    alternatives = tuple(array.tobytes() for array in others)
+    return Operand("int32", first.shape, first.tobytes(), alternatives=alternatives)
 
 
 class Dense(CoreWorkload):
@@ -129,10 +139,13 @@ class Contiguous(Dense):
 
     @cached_property
     def _spans(self) -> list[range]:
+        return self._spans_at(_EVENNESS[0])
+
+    def _spans_at(self, evenness: int) -> list[range]:
         m, (total,) = self.cell.m, self._row_shape()
         tokens = max(m - _BLOCK // 2, -(-m // 8)) * self._groups  # The rest is padding.
         spans, start = [], 0
-        for count in skewed_counts(tokens, self._groups):
+        for count in skewed_counts(tokens, self._groups, evenness):
             spans.append(range(total)[start : start + count])
             start += -(-count // _BLOCK) * _BLOCK
         return spans
@@ -145,10 +158,11 @@ class Contiguous(Dense):
 
     @cached_property
     def _m_indices(self) -> Operand:
-        indices = np.full(self._row_shape(), -1, np.int32)
-        for expert, span in enumerate(self._spans):
-            indices[span.start : span.stop] = expert
-        return Operand("int32", indices.shape, indices.tobytes())
+        indices = np.full((len(_EVENNESS), *self._row_shape()), -1, np.int32)
+        for routing, evenness in zip(indices, _EVENNESS, strict=True):
+            for expert, span in enumerate(self._spans_at(evenness)):
+                routing[span.start : span.stop] = expert
+        return _routing(indices)
 
     def operands(self) -> dict[str, Operand]:
         return super().operands() | {"m_indices": self._m_indices}
@@ -168,26 +182,23 @@ class Masked(Dense):
         return _LARGEST_USUAL_HINT
 
     @cached_property
-    def _counts(self) -> list[int]:
+    def _counts(self) -> list[list[int]]:
         mean = _DECODE_ROWS if self.cell.m == _DECODE_HINT else self.cell.m
-        return skewed_counts(mean * self._groups, self._groups)
+        return [skewed_counts(mean * self._groups, self._groups, each) for each in _EVENNESS]
 
     @cached_property
     def _spans(self) -> list[range]:
         room = self._row_shape()[-1]
-        return [range(e * room, e * room + count) for e, count in enumerate(self._counts)]
+        return [range(e * room, e * room + count) for e, count in enumerate(self._counts[0])]
 
     def _row_shape(self) -> tuple[int, ...]:
-        return self._groups, max(self.cell.m, *self._counts)
+        return self._groups, max(self.cell.m, *map(max, self._counts))
 
     def _group_shape(self) -> tuple[int, ...]:
         return (self._groups,)
 
     def operands(self) -> dict[str, Operand]:
-        masked_m = np.array(self._counts, np.int32)
-        return super().operands() | {
-            "masked_m": Operand("int32", (self._groups,), masked_m.tobytes())
-        }
+        return super().operands() | {"masked_m": _routing(self._counts)}
 
     def bind(self, tensors: Mapping[str, _core.Tensor], stream: int) -> Launch:
         matrices, masked_m = self._matrices(tensors), tensors["masked_m"]

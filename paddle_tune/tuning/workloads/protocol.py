@@ -23,6 +23,8 @@ class Operand:
     # Random values in this range (e4m3 and int8 have their own), these bytes, or left as found.
     contents: tuple[float, float] | bytes | None = (0.0, 0.0)
     is_weight: bool = False  # Has several copies, so that each timed call reads it from memory.
+    # Other contents, which timed calls take in turn with the first. Only the first is checked.
+    alternatives: tuple[bytes, ...] = ()
 
 
 class ReadRows(Protocol):
