@@ -8,8 +8,8 @@
 
 namespace paddle_tune::cuda {
 
-// A box has kRows rows of 64 values, swizzled as TMA expects. A tile has kBoxes of them.
-template <int kRows, int kBoxes, int kBuffers>
+// A box has kRows rows of 64 or 32 values, swizzled as TMA expects. A tile has up to kBoxes.
+template <int kRows, int kBoxes, int kBuffers, int kColumns = 64>
 class BoxStore {
  public:
   static_assert(kBuffers >= 2 || kBuffers == kBoxes);
@@ -25,18 +25,28 @@ class BoxStore {
   }
 
   __device__ uint32_t address(int box, int row, int byte) const {
-    return buffer(box) + row * kSwizzleBytes + (byte ^ (row % 8 * 16));
+    return buffer(box) + row * kRowBytes + (byte ^ (row % 8 * kRowBytes / kSwizzleBytes * 16));
   }
 
-  // By the whole warpgroup, once it has filled the box.
-  __device__ void send(int box, const CUtensorMap& map, Coordinates at) const {
+  // By the whole warpgroup, once it has filled the box; place_of(box) gives a box's coordinates.
+  // Each fence and barrier costs about 200 clocks, so a tile that is staged whole leaves at once.
+  template <int kTileBoxes = kBoxes, class Place>
+  __device__ void send(int box, const CUtensorMap& map, Place place_of,
+                       Eviction eviction = Eviction::kNormal) const {
+    constexpr bool kWhole = kBuffers >= kTileBoxes;
+    if (kWhole && box + 1 < kTileBoxes) return;
     expose_stores_to_tma();
-    if constexpr (kBuffers < kBoxes) {
+    if constexpr (!kWhole) {
       // The next box's buffer is then free, and the barrier tells everyone.
-      if (box + 1 >= kBuffers && box + 1 < kBoxes && leads()) wait_for_box_reads<kBuffers - 2>();
+      if (box + 1 >= kBuffers && box + 1 < kTileBoxes && leads())
+        wait_for_box_reads<kBuffers - 2>();
     }
     named_barrier(barrier_id_, kWarpgroupSize);
-    if (leads()) store_box(map, at, buffer(box));
+    if (leads()) {
+#pragma unroll
+      for (int i = kWhole ? 0 : box; i <= box; ++i)
+        store_box(map, place_of(i), buffer(i), eviction);
+    }
   }
 
   // Before the block exits.
@@ -45,7 +55,7 @@ class BoxStore {
   }
 
  private:
-  static constexpr int kBoxBytes = kRows * kSwizzleBytes;
+  static constexpr int kRowBytes = 2 * kColumns, kBoxBytes = kRows * kRowBytes;
 
   __device__ static bool leads() { return threadIdx.x % kWarpgroupSize == 0; }
   __device__ uint32_t buffer(int box) const { return buffers_ + box % kBuffers * kBoxBytes; }

@@ -31,10 +31,10 @@ __device__ __forceinline__ float2 unpack_pair(uint32_t bits, DType dtype) {
   return {__uint_as_float(bits << 16), __uint_as_float(bits & 0xffff0000u)};
 }
 
-// Two bfloat16 values whose sum is `value` to 16 bits; the larger takes the low half.
-__device__ __forceinline__ uint32_t split_in_bfloat16(float value) {
-  const float high = __bfloat162float(__float2bfloat16_rn(value));
-  return pack_pair(high, value - high, DType::kBFloat16);
+// Two 16-bit values whose sum is `value` to twice their precision; the larger takes the low half.
+__device__ __forceinline__ uint32_t split_in_two(float value, DType dtype) {
+  const float high = unpack_pair(pack_pair(value, 0, dtype), dtype).x;
+  return pack_pair(high, value - high, dtype);
 }
 
 // Elements `index` (even) and `index + 1` of a float16, bfloat16 or float32 array.

@@ -17,6 +17,13 @@ __device__ __forceinline__ bool elect_one_lane() {
   return elected;
 }
 
+// The lanes meet again at once, which lets the code around stay in the uniform registers.
+template <class Action>
+__device__ __forceinline__ void in_one_lane(Action action) {
+  if (elect_one_lane()) action();
+  __syncwarp();
+}
+
 template <int kRegisters>
 __device__ __forceinline__ void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
@@ -102,6 +109,11 @@ __device__ __forceinline__ void arrive_expecting(uint32_t barrier, int bytes) {
                : "memory");
 }
 
+// Arrives once this thread's asynchronous copies so far have landed.
+__device__ __forceinline__ void arrive_after_async_copies(uint32_t barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
 __device__ __forceinline__ bool has_completed(uint32_t barrier, uint32_t parity) {
   uint32_t done;
   asm volatile(
@@ -166,11 +178,13 @@ __device__ __forceinline__ void expose_stores_to_tma() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-__device__ __forceinline__ void store_box(const CUtensorMap& map, Coordinates at, uint32_t from) {
+__device__ __forceinline__ void store_box(const CUtensorMap& map, Coordinates at, uint32_t from,
+                                          Eviction eviction) {
   asm volatile(
-      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];"
+      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint"
+      " [%0, {%1, %2, %3}], [%4], %5;"
       "cp.async.bulk.commit_group;" ::"l"(&map),
-      "r"(at.column), "r"(at.row), "r"(at.matrix), "r"(from)
+      "r"(at.column), "r"(at.row), "r"(at.matrix), "r"(from), "l"(static_cast<uint64_t>(eviction))
       : "memory");
 }
 

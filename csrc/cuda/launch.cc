@@ -4,7 +4,7 @@
 #include <cuda_runtime.h>
 
 #include <array>
-#include <set>
+#include <map>
 #include <utility>
 #include <vector>
 
@@ -15,13 +15,13 @@ namespace paddle_tune::cuda {
 namespace {
 
 // Through the runtime, so that the library loads on a machine with no driver.
-PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
+template <class Function>
+Function driver_function(const char* name) {
   void* function = nullptr;
-  check_cuda(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
-                                              cudaEnableDefault, nullptr),
-             "looking up cuTensorMapEncodeTiled");
-  if (!function) fail<Error>("this driver lacks cuTensorMapEncodeTiled; install a newer one");
-  return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
+  check_cuda(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault, nullptr),
+             "looking up a function of the driver");
+  if (!function) fail<Error>("this driver lacks ", name, "; install a newer one");
+  return reinterpret_cast<Function>(function);
 }
 
 CUtensorMapDataType type_of_size(int bytes) {
@@ -37,21 +37,27 @@ CUtensorMapDataType type_of_size(int bytes) {
   }
 }
 
-void allow_all_shared_memory(const void* kernel, const DeviceInfo& device) {
-  thread_local std::set<std::pair<const void*, int>> allowed;
-  if (allowed.count({kernel, device.index})) return;
-  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                  device.shared_bytes_per_block),
-             "raising a kernel's shared memory limit");
-  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
-                                  cudaSharedmemCarveoutMaxShared),
-             "setting a kernel's shared memory carve-out");
-  allowed.insert({kernel, device.index});
+// The driver's own handle, with which a launch skips the runtime's look-ups and locks.
+CUfunction prepared(const void* kernel, bool takes_shared_memory, const DeviceInfo& device) {
+  thread_local std::map<std::pair<const void*, int>, CUfunction> functions;
+  CUfunction& function = functions[{kernel, device.index}];
+  if (function) return function;
+  if (takes_shared_memory) {
+    check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                    device.shared_bytes_per_block),
+               "raising a kernel's shared memory limit");
+    check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                                    cudaSharedmemCarveoutMaxShared),
+               "setting a kernel's shared memory carve-out");
+  }
+  check_cuda(cudaGetFuncBySymbol(&function, kernel), "loading a kernel");
+  return function;
 }
 
 CUtensorMap encode_tensor_map(const Matrices& matrices, int box_columns, int box_rows,
                               bool swizzle) {
-  static const auto encode = find_encoder();
+  static const auto encode =
+      driver_function<PFN_cuTensorMapEncodeTiled_v12000>("cuTensorMapEncodeTiled");
   const cuuint64_t row_bytes = matrices.columns * matrices.element_bytes;
   const cuuint64_t sizes[] = {static_cast<cuuint64_t>(matrices.columns),
                               static_cast<cuuint64_t>(matrices.rows),
@@ -60,12 +66,15 @@ CUtensorMap encode_tensor_map(const Matrices& matrices, int box_columns, int box
   const cuuint32_t box[] = {static_cast<cuuint32_t>(box_columns), static_cast<cuuint32_t>(box_rows),
                             1};
   const cuuint32_t steps[] = {1, 1, 1};
+  const auto swizzled = box_columns * matrices.element_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
+                                                                   : CU_TENSOR_MAP_SWIZZLE_128B;
   CUtensorMap map;
+  // Promotion to 256 bytes would stream weights 3% slower.
   const auto try_encode = [&] {
     return encode(&map, type_of_size(matrices.element_bytes), 3, const_cast<void*>(matrices.data),
                   sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                  swizzle ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
-                  CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+                  swizzle ? swizzled : CU_TENSOR_MAP_SWIZZLE_NONE,
+                  CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   };
   CUresult status = try_encode();
   if (status == CUDA_ERROR_INVALID_CONTEXT) {
@@ -106,26 +115,30 @@ CUtensorMap make_tensor_map(const Matrices& matrices, int box_columns, int box_r
 
 void launch_kernel(const void* kernel, const void* params, const Grid& grid,
                    const DeviceInfo& device, Stream stream) {
-  if (grid.shared_bytes > 0) allow_all_shared_memory(kernel, device);
-  cudaLaunchAttribute attributes[2] = {};
-  cudaLaunchConfig_t config = {};
-  config.gridDim = dim3(static_cast<unsigned>(grid.blocks));
-  config.blockDim = dim3(grid.threads);
-  config.dynamicSmemBytes = grid.shared_bytes;
-  config.stream = static_cast<cudaStream_t>(stream);
+  static const auto launch = driver_function<PFN_cuLaunchKernelEx_v11060>("cuLaunchKernelEx");
+  CUlaunchAttribute attributes[2] = {};
+  CUlaunchConfig config = {};
+  config.gridDimX = static_cast<unsigned>(grid.blocks);
+  config.blockDimX = grid.threads;
+  config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1;
+  config.sharedMemBytes = grid.shared_bytes;
+  config.hStream = static_cast<CUstream>(stream);
   config.attrs = attributes;
   if (device.compute_capability >= 90) {
-    cudaLaunchAttribute& dependent = attributes[config.numAttrs++];
-    dependent.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    dependent.val.programmaticStreamSerializationAllowed = 1;
+    CUlaunchAttribute& dependent = attributes[config.numAttrs++];
+    dependent.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+    dependent.value.programmaticStreamSerializationAllowed = 1;
   }
   if (grid.cluster_blocks > 1) {
-    cudaLaunchAttribute& cluster = attributes[config.numAttrs++];
-    cluster.id = cudaLaunchAttributeClusterDimension;
-    cluster.val.clusterDim = {static_cast<unsigned>(grid.cluster_blocks), 1, 1};
+    CUlaunchAttribute& cluster = attributes[config.numAttrs++];
+    cluster.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+    cluster.value.clusterDim = {static_cast<unsigned>(grid.cluster_blocks), 1, 1};
   }
   void* arguments[] = {const_cast<void*>(params)};
-  check_cuda(cudaLaunchKernelExC(&config, kernel, arguments), "launching a kernel");
+  const CUfunction function = prepared(kernel, grid.shared_bytes > 0, device);
+  // The driver numbers its errors as the runtime does.
+  check_cuda(static_cast<cudaError_t>(launch(&config, function, arguments, nullptr)),
+             "launching a kernel");
 }
 
 }  // namespace paddle_tune::cuda

@@ -17,7 +17,7 @@ struct Matrices {
   int64_t columns, rows, count = 1;
 };
 
-// Boxes with 128-byte rows are swizzled for wgmma when asked.
+// Boxes with rows of 64 or 128 bytes are swizzled when asked.
 CUtensorMap make_tensor_map(const Matrices& matrices, int box_columns, int box_rows, bool swizzle);
 
 struct Grid {

@@ -18,11 +18,13 @@ class Pipeline {
         lane_(lane_index()),
         sharer_empty_(address_in_block(empty(0), cluster_rank() ^ lane_)) {}
 
-  // By one whole warp, before the block or cluster synchronises.
-  __device__ void init(int producer_arrivals, int consumer_warps) const {
-    if (lane_index() < stages_) {
-      init_barrier(full(lane_index()), producer_arrivals);
-      init_barrier(empty(lane_index()), consumer_warps * sharers_);
+  // By one lane of each warp, before the block or cluster synchronises. A warp's lanes would set
+  // up their barriers one after another, at about 60 clocks each.
+  __device__ void init(int warp, int warps, int producer_arrivals, int consumer_warps) const {
+#pragma unroll 1
+    for (int stage = warp; stage < stages_; stage += warps) {
+      init_barrier(full(stage), producer_arrivals);
+      init_barrier(empty(stage), consumer_warps * sharers_);
     }
   }
 
@@ -33,10 +35,9 @@ class Pipeline {
   // phase of its barriers.
   __device__ void advance(int steps = 1) {
     stage_ += steps;
-    if (stage_ >= stages_) {
-      stage_ -= stages_;
-      parity_ ^= 1;
-    }
+    const bool wraps = stage_ >= stages_;
+    if (wraps) stage_ = steps == 1 ? 0 : stage_ - stages_;
+    parity_ ^= wraps;
   }
 
   __device__ void wait_until_empty() const { wait(empty(stage_), parity_ ^ 1); }
@@ -76,6 +77,28 @@ class Pipeline {
   uint32_t parity_ = 0;
 };
 
+// The mbarriers that every kernel with a pipeline has: the ring's, `started` (the previous kernel
+// has ended, so stop prefetching), and a split sum's.
+struct Barriers {
+  uint32_t ring;
+
+  __device__ uint32_t started() const { return ring + kPipelineBarrierBytes; }
+  __device__ uint32_t split() const { return started() + kBarrierBytes; }
+
+  // By one thread. The ring's are left to Pipeline::init.
+  __device__ void init_others() const {
+    init_barrier(started(), 1);
+    init_barrier(split(), 1);
+  }
+
+  // By every consumer thread, before it touches global memory.
+  __device__ void start() const {
+    wait_for_previous_kernel();
+    if (threadIdx.x == 0) arrive(started());
+    let_next_kernel_start();
+  }
+};
+
 // Makes freshly initialised barriers visible to all threads that will use them.
 __device__ __forceinline__ void synchronize_after_init(int cluster_blocks) {
   publish_barriers();
@@ -85,15 +108,16 @@ __device__ __forceinline__ void synchronize_after_init(int cluster_blocks) {
 
 // Keeps device memory busy while the previous kernel finishes: calls prefetch(0), prefetch(1), ...
 // at the planned pace, until `started` completes. Issued all at once, the prefetches would hold
-// up the real loads whenever there is no previous kernel to wait for.
+// up the real loads whenever there is no previous kernel to wait for. By one whole warp.
 template <class Fetch>
 __device__ __forceinline__ void prefetch_until(uint32_t started, int count, Prefetch plan,
                                                Fetch prefetch) {
   if (!plan.enabled) return;
   uint32_t due = static_cast<uint32_t>(clock());
-  for (int i = 0; i < count && !has_completed(started, 0);) {
-    if (static_cast<int>(static_cast<uint32_t>(clock()) - due) >= 0) {
-      prefetch(i++);
+  for (int i = 0; i < count && !__any_sync(kAllLanes, has_completed(started, 0));) {
+    if (__any_sync(kAllLanes, static_cast<int>(static_cast<uint32_t>(clock()) - due) >= 0)) {
+      in_one_lane([&] { prefetch(i); });
+      ++i;
       due += plan.period;
     }
   }

@@ -38,6 +38,12 @@ __device__ __forceinline__ void named_barrier(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
+__device__ __forceinline__ int load_past_l1(const int* address) {
+  int value;
+  asm volatile("ld.relaxed.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(address) : "memory");
+  return value;
+}
+
 __device__ __forceinline__ uint32_t load_shared(uint32_t address) {
   uint32_t value;
   asm volatile("ld.shared.b32 %0, [%1];" : "=r"(value) : "r"(address) : "memory");
@@ -99,6 +105,14 @@ __device__ __forceinline__ void copy_async(uint32_t to, const void* from, bool i
                  "r"(bytes_read)
                  : "memory");
   }
+}
+
+__device__ __forceinline__ void copy_word_async_if(bool condition, uint32_t to, const void* from) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.ca.shared.global [%0], [%1], 4; }" ::"r"(
+          to),
+      "l"(from), "r"(int{condition})
+      : "memory");
 }
 
 __device__ __forceinline__ void commit_async_copies() {

@@ -7,7 +7,8 @@ namespace paddle_tune::cuda {
 
 constexpr int kMostStages = 32;
 constexpr int kPipelineBarrierBytes = kMostStages * 16;
-constexpr int kTileAlignment = 1024;        // Of swizzled tiles in shared memory.
+constexpr int kAllBarrierBytes = kPipelineBarrierBytes + 16;  // See Barriers, in pipeline.cuh.
+constexpr int kTileAlignment = 1024;                          // Of swizzled tiles in shared memory.
 constexpr int kReservedSharedBytes = 1024;  // What the driver takes for each block.
 
 // See split_sum.cuh.

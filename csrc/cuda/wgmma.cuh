@@ -61,6 +61,13 @@ __device__ __forceinline__ void pin(uint32_t (&values)[kCount]) {
   for (uint32_t& value : values) asm volatile("" : "+r"(value)::"memory");
 }
 
+// Keeps a descriptor from being computed later, just before its wgmma.
+__device__ __forceinline__ void pin(uint64_t& descriptor) {
+  uint32_t low[] = {static_cast<uint32_t>(descriptor)};
+  pin(low);
+  descriptor = (descriptor & 0xffffffff00000000) | low[0];
+}
+
 // Inline PTX has no operand arrays, so each N extends the operand lists of the one before.
 // clang-format off
 #define PT_D4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
@@ -94,9 +101,19 @@ __device__ __forceinline__ void pin(uint32_t (&values)[kCount]) {
 #define PT_NAMES_256 PT_NAMES_208 ",%104,%105,%106,%107,%108,%109,%110,%111,%112,%113,%114,%115" \
   ",%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 
+// Defines wgmma_bfloat16(d, a, b) or wgmma_float16, which add a product of depth 16.
+#define PT_WGMMA_16_BITS(name, type, N, i0, i1, i2, i3, i4)                                      \
+  __device__ __forceinline__ void wgmma_##name(float (&d)[N / 2], const uint32_t (&a)[4],        \
+                                               uint64_t b) {                                     \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." #type "." #type               \
+                 " {" PT_NAMES_##N "}, {%" #i0 ", %" #i1 ", %" #i2 ", %" #i3 "}, %" #i4          \
+                 ", 1, 1, 1, 0;"                                                                 \
+                 : PT_SUMS_##N                                                                   \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));                          \
+  }
+
 // Defines wgmma(d, a, b, accumulate) with A in shared memory and with A in registers, where a
-// kSign of -1 subtracts the product. Also wgmma_bfloat16(d, a, b), which adds a product of the
-// same bytes read as 16 bfloat16 values.
+// kSign of -1 subtracts the product.
 #define PT_WGMMA(N, i0, i1, i2, i3, i4, i5, i6)                                                  \
   template <int kSign = 1>                                                                       \
   __device__ __forceinline__ void wgmma(float (&d)[N / 2], const uint32_t (&a)[4], uint64_t b,   \
@@ -116,13 +133,8 @@ __device__ __forceinline__ void pin(uint32_t (&values)[kCount]) {
                  : PT_SUMS_##N                                                                   \
                  : "l"(a), "l"(b), "r"(int{accumulate}));                                        \
   }                                                                                              \
-  __device__ __forceinline__ void wgmma_bfloat16(float (&d)[N / 2], const uint32_t (&a)[4],      \
-                                                 uint64_t b) {                                   \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32.bf16.bf16 {" PT_NAMES_##N "},"  \
-                 "{%" #i0 ", %" #i1 ", %" #i2 ", %" #i3 "}, %" #i4 ", 1, 1, 1, 0;"               \
-                 : PT_SUMS_##N                                                                   \
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));                          \
-  }
+  PT_WGMMA_16_BITS(bfloat16, bf16, N, i0, i1, i2, i3, i4)                                        \
+  PT_WGMMA_16_BITS(float16, f16, N, i0, i1, i2, i3, i4)
 
 PT_WGMMA(8, 4, 5, 6, 7, 8, 9, 10)
 PT_WGMMA(16, 8, 9, 10, 11, 12, 13, 14)

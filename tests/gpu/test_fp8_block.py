@@ -55,7 +55,7 @@ class Gemm:
             _core.fp8_grouped_gemm_masked(*self.operands, out, self.routing, 128, **options)
 
     def configs(self):
-        sizes = [16, 32, 64, 128, 192, 256]
+        sizes = [16, 32, 64, 96, 128, 192, 256]
         configs = usable_configs(
             *self.cell,
             "wgmma",

@@ -52,12 +52,14 @@ def every_config(op, n, k, launches=LAUNCHES):
 
 
 class Gemm:
-    def __init__(self, rng, m, n, k, groupsize=-1, zeros=False, dtype="float16", x=None, q=None):
-        floats = list(reference.DTYPES.values())
+    def __init__(
+        self, rng, m, n, k, groupsize=-1, zeros=False, dtype="float16", x=None, q=None, scales=None
+    ):
+        scales = reference.DTYPES[scales or rng.choice(list(reference.DTYPES))]
         shape = (reference.blocks(k, groupsize), n) if groupsize > 0 else (n,)
         x = reference.random_e4m3(rng, (m, k)) if x is None else x.astype(reference.E4M3)
         q = reference.random_int4(rng, k, n) if q is None else q
-        scale = rng.uniform(0.01, 0.03, shape).astype(floats[rng.integers(3)])
+        scale = rng.uniform(0.01, 0.03, shape).astype(scales)
         arrays = {
             "zero_points": rng.normal(0, 0.05, shape).astype(scale.dtype) if zeros else None,
             "bias": rng.normal(size=n).astype(reference.DTYPES[dtype]),
@@ -99,6 +101,14 @@ def test_every_config_on_a_ragged_shape(rng, groupsize, zeros):
 def test_every_tile_on_shards_and_on_more_tiles_than_processors(rng, m, n, k, groupsize, zeros):
     gemm = Gemm(rng, m, n, k, groupsize, zeros, "bfloat16")
     assert gemm.wrong(every_config(*gemm.cell, ["", "cluster_n=2 cluster_m=2"])) == {}
+
+
+@pytest.mark.parametrize("scales", reference.DTYPES)
+@pytest.mark.parametrize("groupsize", [32, 128])
+def test_zero_points_of_each_dtype_on_the_largest_activations(rng, groupsize, scales):
+    x = rng.choice([416.0, 448.0], (70, 4368))
+    gemm = Gemm(rng, 70, 144, 4368, groupsize, True, "bfloat16", x, scales=scales)
+    assert gemm.wrong(every_config(*gemm.cell, ["", "split_k=3"])) == {}
 
 
 @pytest.mark.parametrize(("groupsize", "zeros"), VARIANTS)

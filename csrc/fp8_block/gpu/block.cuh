@@ -15,7 +15,8 @@ struct Block : cuda::ClusterPlace {
   static constexpr int kConsumerWarps = kTile.warpgroups() * cuda::kWarpgroupWarps;
   static constexpr int kThreads = kTile.threads(), kResident = kTile.resident;
   static constexpr int kStageBytes = kTile.stage_bytes(), kScaleBytes = kTile.scale_bytes();
-
+  static constexpr int kSegment = kTile.segment(), kSegments = kChannels / kSegment;
+  static constexpr bool kHasHalves = kTile.has_halves();
   static constexpr int kBoxBuffers = kTile.boxes;
 
   const Params& p;
@@ -24,13 +25,8 @@ struct Block : cuda::ClusterPlace {
   __device__ Block(const Params& params, uint32_t shared_base)
       : ClusterPlace(params.cluster), p(params), shared(shared_base) {}
 
-  __device__ cuda::Pipeline pipeline() const {
-    return {shared + p.shared.barriers, p.stages, sharers()};
-  }
-  __device__ uint32_t started_barrier() const {
-    return shared + p.shared.barriers + cuda::kPipelineBarrierBytes;
-  }
-  __device__ uint32_t split_barrier() const { return started_barrier() + cuda::kBarrierBytes; }
+  __device__ cuda::Barriers barriers() const { return {shared + p.shared.barriers}; }
+  __device__ cuda::Pipeline pipeline() const { return {barriers().ring, p.stages, sharers()}; }
 
   __device__ uint32_t x(int stage) const { return shared + stage * kStageBytes; }
   __device__ uint32_t weights(int stage) const { return x(stage) + kTokens * kBlock; }
@@ -45,7 +41,17 @@ struct Block : cuda::ClusterPlace {
   }
 
   __device__ WorkQueue work_queue() const {
-    return WorkQueue(split_barrier() + cuda::kBarrierBytes);
+    return WorkQueue(barriers().ring + cuda::kAllBarrierBytes);
+  }
+
+  __device__ auto schedule() const {
+    return Schedule<kTokens, kChannels, kHasHalves>(p, rank_m, rank_n);
+  }
+
+  __device__ static bool is_half(const Work& work) { return kHasHalves && work.is_half; }
+  __device__ static int channels(const Work& work) { return kChannels >> is_half(work); }
+  __device__ const CUtensorMap& weight_map(const Work& work) const {
+    return is_half(work) ? p.half_weight : p.weight;
   }
 
   // Which of the matrices of lhs and out.

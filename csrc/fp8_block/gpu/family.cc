@@ -43,7 +43,7 @@ struct Choice {
 // Returns the number of stages that fit.
 int lay_out(const Choice& choice, const DeviceInfo& device, SharedLayout& shared) {
   const Tile& tile = choice.shape();
-  int result_bytes = tile.warpgroups() * tile.boxes * 64 * kSegment * 2;
+  int result_bytes = tile.warpgroups() * tile.boxes * 64 * tile.segment() * 2;
   if (choice.cluster.k > 1) {
     result_bytes = cuda::split_sum_bytes(tile.channels, tile.tokens, choice.cluster.k, 1);
   }
@@ -92,7 +92,9 @@ Cost cost_of(const Choice& choice, const Problem& problem, const DeviceInfo& dev
   const cuda::ClusterShape& cluster = choice.cluster;
   const double blocks = 1.0 * raster_of(choice, problem.m, problem, device).count() *
                         problem.groups * cluster.blocks();
-  const double rounds = std::ceil(blocks / cuda::processors_for_clusters(device, cluster.blocks()));
+  const double parts = tile.has_halves() && problem.layout != Layout::kContiguous ? 2 : 1;
+  const double rounds =
+      std::ceil(parts * blocks / cuda::processors_for_clusters(device, cluster.blocks())) / parts;
   const double stages = ceil_div(ceil_div(problem.k, kBlock), cluster.k);
   int tokens = tile.swapped ? kFewestTokens : 64;
   while (tokens < std::min<int64_t>(tile.tokens, problem.m)) tokens += tile.swapped ? tokens : 64;
@@ -173,23 +175,29 @@ class WgmmaFamily : public Family {
       }
     } else {
       p.x[0] = cuda::make_tensor_map(x, kBlock, tile.tokens / choice.cluster.n, true);
-      p.out =
-          cuda::make_tensor_map({args.out, 2, problem.n, args.rows, matrices}, kSegment, 64, true);
+      p.out = cuda::make_tensor_map({args.out, 2, problem.n, args.rows, matrices}, tile.segment(),
+                                    64, true);
     }
-    p.weight = cuda::make_tensor_map({args.rhs, 1, problem.k, problem.n, problem.groups}, kBlock,
-                                     tile.channels / choice.cluster.m, true);
+    const cuda::Matrices weights{args.rhs, 1, problem.k, problem.n, problem.groups};
+    const int slice_channels = tile.channels / choice.cluster.m;
+    p.weight = cuda::make_tensor_map(weights, kBlock, slice_channels, true);
+    if (tile.has_halves()) {
+      p.half_weight = cuda::make_tensor_map(weights, kBlock, slice_channels / 2, true);
+    }
     p.args = args;
     p.stages = lay_out(choice, device, p.shared);
     p.raster = raster_of(choice, args.rows, problem, device);
     p.depth_stages = cuda::Shares::of(ceil_div(problem.k, kBlock), choice.cluster.k);
     p.cluster = choice.cluster;
     p.split_run = cuda::split_run(tile.tokens, choice.cluster.k);
-    p.prefetch = cuda::plan_prefetch(p.raster, p.cluster, ceil_div(problem.k, kBlock),
+    const cuda::Raster first_rows{1, p.raster.tiles_n * problem.groups, 1};
+    p.prefetch = cuda::plan_prefetch(first_rows, p.cluster, ceil_div(problem.k, kBlock),
                                      tile.channels * kBlock, choice.resident, device);
     p.weights_read_once = problem.m <= tile.tokens * choice.cluster.m;
+    p.out_outgrows_l2 = 2 * problem.groups * problem.m * problem.n > device.l2_bytes / 2;
 
     const int blocks = p.cluster.blocks();
-    const int64_t most = int64_t{p.raster.count()} * matrices;
+    const int64_t most = int64_t{p.raster.count()} * matrices * (tile.has_halves() ? 2 : 1);
     const int at_once = cuda::processors_for_clusters(device, blocks) / blocks * choice.resident;
     p.clusters = p.cluster.k > 1 ? most : std::min<int64_t>(most, at_once);
     cuda::launch_kernel(kernel_for(choice.tile), &p,

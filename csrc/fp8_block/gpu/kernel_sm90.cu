@@ -2,7 +2,7 @@
 //
 //   find_work warp: reads the routing --> a queue of tiles, which every other warp reads
 //   load_operands warp: x [tokens, 128] and weights [channels, 128], by TMA  --+
-//   load_scales warp: weight scales and token scales, through registers     --+--> ring of stages
+//   load_scales warp: weight scales and token scales, by cp.async           --+--> ring of stages
 //   consumer warpgroups: multiply a stage, then add it, scaled, to float32 totals
 //
 // A cluster is either neighbouring upright tiles, which multicast x and weights, or the parts of K
@@ -22,17 +22,14 @@ template <class B>
 __device__ __forceinline__ void consume(const B& block, int warp) {
   cuda::Pipeline pipeline = block.pipeline();
   WorkQueue queue = block.work_queue();
-  cuda::wait_for_previous_kernel();
-  if (threadIdx.x == 0) cuda::arrive(block.started_barrier());
-  cuda::let_next_kernel_start();
-  for (int tokens; (tokens = queue.front().tokens) >= 0;) {
-    if constexpr (B::kSwapped) {
+  block.barriers().start();
+  if constexpr (B::kSwapped) {
+    for (int tokens; (tokens = queue.front().tokens) >= 0;) {
       consume_swapped<kFewestTokens>(block, pipeline, queue, warp, tokens);
-    } else {
-      consume_upright(block, pipeline, queue, warp, tokens);
     }
+  } else {
+    UprightConsumer<B>(block, pipeline, queue, warp).run();
   }
-  if constexpr (!B::kSwapped) boxes_of(block, warp).finish();
 }
 
 template <class B>
@@ -42,25 +39,32 @@ __global__ void __launch_bounds__(B::kThreads, B::kResident)
   constexpr bool kTwoWarpgroups = B::kConsumerWarps == 2 * cuda::kWarpgroupWarps;
   const B block(p, cuda::shared_address(shared));
   const int warp = cuda::warp_index();
-  if (warp == B::kConsumerWarps && cuda::elect_one_lane()) {
-    cuda::prefetch_map(p.weight);
-    for (int i = 0; i <= (B::kSwapped ? token_level(B::kTokens) : 0); ++i)
-      cuda::prefetch_map(p.x[i]);
-  } else if (warp == 0) {
-    block.pipeline().init(kStageArrivals, B::kConsumerWarps);
-    block.work_queue().init(B::kConsumerWarps + 2);
-  } else if (threadIdx.x == cuda::kWarpSize) {
-    cuda::init_barrier(block.started_barrier(), 1);
-    cuda::init_barrier(block.split_barrier(), 1);
-    if constexpr (!B::kSwapped) cuda::prefetch_map(p.out);
-  }
+  constexpr int kWarps = B::kThreads / cuda::kWarpSize;
+  cuda::in_one_lane([&] {
+    if (warp == kWarps - 1) {
+      cuda::prefetch_map(p.weight);
+      if constexpr (B::kHasHalves) cuda::prefetch_map(p.half_weight);
+      for (int i = 0; i <= (B::kSwapped ? token_level(B::kTokens) : 0); ++i) {
+        cuda::prefetch_map(p.x[i]);
+      }
+      if constexpr (!B::kSwapped) cuda::prefetch_map(p.out);
+      block.barriers().init_others();
+    } else {
+      block.pipeline().init(kWarps - 2 - warp, kWarps - 1, kStageArrivals, B::kConsumerWarps);
+      block.work_queue().init(warp, B::kConsumerWarps + 2);
+    }
+  });
   cuda::synchronize_after_init(p.cluster.blocks());
 
   if (warp >= B::kConsumerWarps) {
     if constexpr (B::kMovesRegisters) cuda::shrink_registers<56>();
-    if (warp == B::kConsumerWarps) load_operands(block);
-    if (warp == B::kConsumerWarps + 1) load_scales(block);
-    if (warp == B::kConsumerWarps + 2) find_work(block);
+    if (warp == B::kConsumerWarps) {
+      load_operands(block);
+    } else if (warp == B::kConsumerWarps + 1) {
+      load_scales(block);
+    } else if (warp == B::kConsumerWarps + 2) {
+      find_work(block);
+    }
   } else {
     if constexpr (B::kMovesRegisters) cuda::grow_registers<kTwoWarpgroups ? 224 : 152>();
     consume(block, warp);

@@ -7,23 +7,27 @@
 namespace paddle_tune::fp8_block {
 
 // Used by one whole warp. Its cluster takes every `clusters`th position of the raster.
-template <int kTokens, int kChannels>
+template <int kTokens, int kChannels, bool kHasHalves>
 class Schedule {
  public:
   __device__ Schedule(const Params& p, int rank_m, int rank_n)
-      : p_(p), rank_m_(rank_m), rank_n_(rank_n), position_(cuda::cluster_index()) {}
+      : p_(p), rank_m_(rank_m), rank_n_(rank_n), position_(cuda::cluster_index()) {
+    if (layout() == Layout::kMasked) count_masked_tiles();
+  }
 
   __device__ Work next() {
-    const Layout layout = p_.args.problem.layout;
-    const Work work = layout == Layout::kDense    ? dense()
-                      : layout == Layout::kMasked ? masked()
-                                                  : contiguous();
+    const Work work = layout() == Layout::kContiguous ? contiguous() : counted();
     position_ += p_.clusters;
     return work;
   }
 
  private:
   static constexpr int kLanes = cuda::kWarpSize;
+
+  __device__ Layout layout() const { return p_.args.problem.layout; }
+
+  // Past L1, which may hold what a prefetch read before the previous kernel had written it.
+  __device__ int routing(int index) const { return cuda::load_past_l1(p_.args.routing + index); }
 
   __device__ static Work none() { return {0, 0, 0, -1, false}; }
 
@@ -33,21 +37,27 @@ class Schedule {
     return {token, (tile.n * p_.cluster.n + rank_n_) * kChannels, group, tokens, true};
   }
 
-  __device__ Work dense() const {
-    if (position_ >= p_.raster.count()) return none();
-    return place(p_.raster.at(position_), p_.args.rows, 0);
+  // For the layouts whose number of tiles is known.
+  __device__ Work counted() {
+    const int round = position_ - cuda::cluster_index();
+    const bool in_halves = kHasHalves && 2 * (tiles_ - round) <= p_.clusters;
+    const int index = in_halves ? round + cuda::cluster_index() / 2 : position_;
+    if (index >= tiles_) return none();
+    Work work =
+        layout() == Layout::kDense ? place(p_.raster.at(index), p_.args.rows, 0) : masked(index);
+    work.is_half = in_halves;
+    if (in_halves) work.channel += cuda::cluster_index() % 2 * kChannels / 2;
+    return work;
   }
 
   // The expert of a block of rows, or -1.
   __device__ int expert_of(int block) const {
-    const int expert =
-        block < ceil_div(p_.args.rows, kBlock) ? p_.args.routing[block * kBlock] : -1;
+    const int expert = block < ceil_div(p_.args.rows, kBlock) ? routing(block * kBlock) : -1;
     return expert >= 0 && expert < p_.args.problem.groups ? expert : -1;
   }
 
   // Each lane looks at one of the next positions, so a long tail of padding costs one load.
   __device__ Work contiguous() {
-    const int32_t* experts = p_.args.routing;
     const int lane = cuda::lane_index();
     for (; position_ < p_.raster.count(); position_ += kLanes * p_.clusters) {
       const int mine = position_ + lane * p_.clusters;
@@ -67,7 +77,7 @@ class Schedule {
       int end = 0;
 #pragma unroll
       for (int row = 0; row < kBlock; row += kLanes) {
-        if (row + lane < work.tokens && experts[work.token + row + lane] >= 0) end = row + lane + 1;
+        if (row + lane < work.tokens && routing(work.token + row + lane) >= 0) end = row + lane + 1;
       }
       work.tokens = __reduce_max_sync(cuda::kAllLanes, end);
       return work;
@@ -75,37 +85,65 @@ class Schedule {
     return none();
   }
 
-  // Positions count only real tiles, group after group; the lanes add up 32 groups at a time.
-  __device__ Work masked() {
-    const int lane = cuda::lane_index(), groups = p_.args.problem.groups;
-    const int cluster_tokens = kTokens * p_.cluster.m;
-    for (; first_group_ < groups; first_group_ += kLanes) {
-      const int count = first_group_ + lane < groups ? p_.args.routing[first_group_ + lane] : 0;
-      const int rows = max(min(count, static_cast<int>(p_.args.rows)), 0);
-      int end = ceil_div(rows, cluster_tokens) * p_.raster.tiles_n;
+  // Masked tiles are numbered group after group, and only real ones count. The lanes hold 32
+  // groups at a time.
+  __device__ int rows_of(int first_group) const {
+    const int group = first_group + cuda::lane_index();
+    const int count = group < p_.args.problem.groups ? routing(group) : 0;
+    return max(min(count, static_cast<int>(p_.args.rows)), 0);
+  }
+
+  __device__ cuda::Raster raster_of(int rows) const {
+    const int tiles_m = p_.cluster.m == 1 ? ceil_div(rows, kTokens) : ceil_div(rows, 2 * kTokens);
+    return {tiles_m, p_.raster.tiles_n, p_.raster.band};
+  }
+
+  __device__ void hold_groups(int first_group, int tiles_before) {
+    first_group_ = first_group;
+    rows_ = rows_of(first_group);
+    end_ = raster_of(rows_).count();
 #pragma unroll
-      for (int step = 1; step < kLanes; step *= 2) {
-        const int below = __shfl_up_sync(cuda::kAllLanes, end, step);
-        if (lane >= step) end += below;
-      }
-      const unsigned beyond = __ballot_sync(cuda::kAllLanes, position_ < end);
-      if (beyond) {
-        const int found = __ffs(beyond) - 1;
-        const int found_rows = __shfl_sync(cuda::kAllLanes, rows, found);
-        const cuda::Raster raster{ceil_div(found_rows, cluster_tokens), p_.raster.tiles_n,
-                                  p_.raster.band};
-        const int begin = __shfl_sync(cuda::kAllLanes, end, found) - raster.count();
-        return place(raster.at(position_ - begin), found_rows, first_group_ + found);
-      }
-      position_ -= __shfl_sync(cuda::kAllLanes, end, kLanes - 1);
+    for (int step = 1; step < kLanes; step *= 2) {
+      const int below = __shfl_up_sync(cuda::kAllLanes, end_, step);
+      if (cuda::lane_index() >= step) end_ += below;
     }
-    return none();
+    end_ += tiles_before;
+  }
+
+  __device__ int tiles_held() const { return __shfl_sync(cuda::kAllLanes, end_, kLanes - 1); }
+
+  __device__ void count_masked_tiles() {
+    hold_groups(0, 0);
+    // Else the bound for full groups will do.
+    if constexpr (!kHasHalves) {
+      tiles_ *= p_.args.problem.groups;
+      return;
+    }
+    int others = 0;
+    for (int first = kLanes; first < p_.args.problem.groups; first += kLanes) {
+      others += raster_of(rows_of(first)).count();
+    }
+    tiles_ = tiles_held() + __reduce_add_sync(cuda::kAllLanes, others);
+  }
+
+  __device__ Work masked(int index) {
+    unsigned beyond;
+    while (!(beyond = __ballot_sync(cuda::kAllLanes, index < end_))) {
+      if (first_group_ + kLanes >= p_.args.problem.groups) return none();
+      hold_groups(first_group_ + kLanes, tiles_held());
+    }
+    const int lane = __ffs(beyond) - 1;
+    const int rows = __shfl_sync(cuda::kAllLanes, rows_, lane);
+    const cuda::Raster raster = raster_of(rows);
+    const int begin = __shfl_sync(cuda::kAllLanes, end_, lane) - raster.count();
+    return place(raster.at(index - begin), rows, first_group_ + lane);
   }
 
   const Params& p_;
   int rank_m_, rank_n_;
-  int position_;  // Masked: from the first tile of first_group_.
-  int first_group_ = 0;
+  int position_;
+  int tiles_ = p_.raster.count();
+  int first_group_ = 0, rows_ = 0, end_ = 0;  // Masked: this lane's group, and its last tile + 1.
 };
 
 }  // namespace paddle_tune::fp8_block

@@ -89,7 +89,7 @@ __device__ __forceinline__ void consume_swapped(const B& block, cuda::Pipeline& 
     return;
   }
   const cuda::SplitSum<B::kConsumerWarps, kChunks, 1, B::kConsumerWarps> split{
-      block, block.shared + p.shared.results, block.split_barrier(), p.split_run};
+      block, block.shared + p.shared.results, block.barriers().split(), p.split_run};
   if (threadIdx.x == 0) split.expect();
   split.send(0, warp, totals);
   cuda::named_barrier(1, B::kConsumerWarps * cuda::kWarpSize);

@@ -12,8 +12,6 @@ namespace paddle_tune::fp8_block {
 
 constexpr int kFewestTokens = 16;  // A swapped tile multiplies 16, 32, 64 or 128 tokens.
 constexpr int kTokenLevels = 4;
-constexpr int kSegment =
-    64;  // The channels that share one staged weight scale, and one output box.
 
 struct Tile {
   // Swapped, weights are wgmma's rows and tokens its columns, of which it takes only as many as
@@ -23,6 +21,11 @@ struct Tile {
   int resident;   // The blocks a multiprocessor has registers for.
   int boxes = 0;  // Upright: the segments of a warpgroup's output that can be staged at once.
 
+  // The channels that share one staged weight scale, and one box of output.
+  constexpr int segment() const { return channels % 64 ? 32 : 64; }
+  // The widest tile has room for the sums of only half its channels at a time. That lets it share
+  // out a last round of few tiles as twice as many halves.
+  constexpr bool has_halves() const { return channels > 192; }
   constexpr int warpgroups() const { return (swapped ? channels : tokens) / 64; }
   constexpr bool moves_registers() const { return resident == 1 && warpgroups() > 1; }
   constexpr int threads() const { return warpgroups() * 128 + (moves_registers() ? 128 : 96); }
@@ -38,14 +41,14 @@ inline constexpr Tile kTiles[] = {
     {true, 16, 128, 2},   {true, 32, 128, 2},   {true, 64, 128, 1},   {true, 128, 128, 1},
     {false, 64, 64, 3, 1},   {false, 64, 128, 1, 2},  {false, 128, 64, 2, 1},
     {false, 128, 128, 1, 2}, {false, 128, 192, 1, 3}, {false, 128, 256, 1, 2},
-    {false, 128, 256, 1, 4}, {false, 192, 128, 1, 2},
+    {false, 128, 256, 1, 4}, {false, 192, 128, 1, 2}, {false, 128, 96, 1, 3},
 };
 // clang-format on
 inline constexpr int kTileCount = std::size(kTiles);
 
-// After the pipeline's barriers come `started`, the split sum's, and the work queue.
+// The work queue follows the barriers.
 constexpr int kQueuedWork = 4, kWorkSlotBytes = 32;
-constexpr int kControlBytes = cuda::kPipelineBarrierBytes + 16 + kQueuedWork * kWorkSlotBytes;
+constexpr int kControlBytes = cuda::kAllBarrierBytes + kQueuedWork * kWorkSlotBytes;
 
 // Byte offsets in shared memory, which begins with the stages: x, then weights.
 struct SharedLayout {
@@ -57,7 +60,7 @@ struct SharedLayout {
 
 struct Params {
   CUtensorMap x[kTokenLevels];  // Swapped: boxes of 16 << i tokens. Else only the first.
-  CUtensorMap weight, out;
+  CUtensorMap weight, half_weight, out;
   Args args;
   SharedLayout shared;
   cuda::Raster raster;  // Of clusters. Masked: of one full group.
@@ -68,6 +71,7 @@ struct Params {
   int stages;
   cuda::Prefetch prefetch;
   bool weights_read_once;
+  bool out_outgrows_l2;
 };
 
 const void* kernel_for(int tile);

@@ -8,8 +8,9 @@ namespace paddle_tune::fp8_block {
 
 struct alignas(16) Work {
   int token, channel, group;
-  int16_t tokens;          // The real ones, which come first; negative once there is no more work.
-  int16_t shares_weights;  // Whether the cluster's blocks along M have the same expert.
+  int16_t tokens;        // The real ones, which come first; negative once there is no more work.
+  bool shares_weights;   // Whether the cluster's blocks along M have the same expert.
+  bool is_half = false;  // Whether it has only half a tile's channels.
 };
 
 // A slot is a Work and two mbarriers: `full`, and `empty` once every reading warp is done with it.
@@ -18,8 +19,9 @@ class WorkQueue {
  public:
   __device__ explicit WorkQueue(uint32_t slots) : slots_(slots) {}
 
-  __device__ void init(int reading_warps) {
-    count_ = cuda::lane_index();
+  // By one lane of each warp.
+  __device__ void init(int warp, int reading_warps) {
+    count_ = warp;
     if (count_ >= kQueuedWork) return;
     cuda::init_barrier(full(), 1);
     cuda::init_barrier(empty(), reading_warps);
@@ -40,8 +42,8 @@ class WorkQueue {
     const float4 bits = cuda::load_shared_float4(slot());
     const auto field = [](float value) { return cuda::uniform(__float_as_int(value)); };
     const int last = field(bits.w);
-    return {field(bits.x), field(bits.y), field(bits.z), static_cast<int16_t>(last),
-            static_cast<int16_t>(last >> 16)};
+    return {field(bits.x),         field(bits.y),        field(bits.z), static_cast<int16_t>(last),
+            (last & 1 << 16) != 0, (last & 1 << 24) != 0};
   }
 
   __device__ Work pop() {

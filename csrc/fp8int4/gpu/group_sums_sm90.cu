@@ -1,4 +1,5 @@
-// A warp takes 2048 values of a row, 16 a lane at a time; the lanes of a group add up by shuffles.
+// A warp takes a piece of a row, 16 values a lane at a time; the lanes of a group add up by
+// shuffles.
 #include <cuda_fp8.h>
 
 #include "cuda/convert.cuh"
@@ -10,8 +11,7 @@ namespace {
 
 constexpr int kWarps = 4;
 constexpr int kLaneValues = 16;
-constexpr int kPasses = 4;
-constexpr int kPassValues = cuda::kWarpSize * kLaneValues;
+constexpr int kPassValues = cuda::kWarpSize * kLaneValues;  // Two passes fill whole steps of a row.
 
 struct Params {
   const char* x;
@@ -19,6 +19,7 @@ struct Params {
   int64_t row_bytes;
   unsigned m, k, pieces;  // Of a row.
   int groupsize;
+  DType zero_points;
 };
 
 __device__ float sum_of(uint4 values) {
@@ -33,6 +34,7 @@ __device__ float sum_of(uint4 values) {
   return sum;
 }
 
+template <int kPasses>
 __global__ void __launch_bounds__(kWarps* cuda::kWarpSize) group_sums_kernel(const Params p) {
   const unsigned piece = blockIdx.x * kWarps + threadIdx.x / cuda::kWarpSize;
   const int64_t row = piece / p.pieces;
@@ -54,29 +56,35 @@ __global__ void __launch_bounds__(kWarps* cuda::kWarpSize) group_sums_kernel(con
       sum += __shfl_xor_sync(cuda::kAllLanes, sum, lanes);
     }
     const unsigned k = first + pass * kPassValues, group = k >> __ffs(p.groupsize) - 1;
-    const int64_t byte = group / 4 * 32 + group % 4 * 4;
+    const bool is_split = p.zero_points == DType::kFloat32;
+    const int64_t byte = is_split ? group / 4 * 32 + group % 4 * 4 : group * 4;
     if (k & (p.groupsize - 1) || byte >= p.row_bytes) continue;
-    const uint32_t parts = cuda::split_in_bfloat16(sum);
+    const uint32_t parts = cuda::split_in_two(sum, is_split ? DType::kBFloat16 : p.zero_points);
     auto* words = reinterpret_cast<uint32_t*>(p.sums + row * p.row_bytes + byte);
-    words[0] = __byte_perm(parts, 0, 0x1010);
-    words[4] = __byte_perm(parts, 0, 0x3232);
+    words[0] = is_split ? __byte_perm(parts, 0, 0x1010) : parts;
+    if (is_split) words[4] = __byte_perm(parts, 0, 0x3232);
   }
 }
 
 }  // namespace
 
-void launch_group_sums(const void* x, int64_t m, int64_t k, int groupsize, void* sums,
-                       const DeviceInfo& device, Stream stream) {
-  const int64_t pieces = ceil_div(k, kPasses * kPassValues);
-  const Params params{static_cast<const char*>(x),
-                      static_cast<char*>(sums),
-                      group_sums_row_bytes(k, groupsize),
-                      static_cast<unsigned>(m),
-                      static_cast<unsigned>(k),
+void launch_group_sums(const Args& args, const DeviceInfo& device, Stream stream) {
+  const Problem& problem = args.problem;
+  // A small x is a matter of latency, so its warps take a short piece each.
+  const int passes = problem.m * problem.k <= 1 << 20 ? 2 : 4;
+  const int64_t pieces = ceil_div(problem.k, passes * kPassValues);
+  const Params params{static_cast<const char*>(args.x),
+                      static_cast<char*>(args.workspace),
+                      group_sums_row_bytes(problem.k, problem.groupsize, args.scale_dtype),
+                      static_cast<unsigned>(problem.m),
+                      static_cast<unsigned>(problem.k),
                       static_cast<unsigned>(pieces),
-                      groupsize};
-  cuda::launch_kernel(reinterpret_cast<void*>(group_sums_kernel), &params,
-                      {ceil_div(m * pieces, kWarps), kWarps * cuda::kWarpSize}, device, stream);
+                      problem.groupsize,
+                      args.scale_dtype};
+  const auto kernel = passes == 2 ? group_sums_kernel<2> : group_sums_kernel<4>;
+  cuda::launch_kernel(reinterpret_cast<void*>(kernel), &params,
+                      {ceil_div(problem.m * pieces, kWarps), kWarps * cuda::kWarpSize}, device,
+                      stream);
 }
 
 }  // namespace paddle_tune::fp8int4

@@ -4,6 +4,7 @@
 #include "cuda/pipeline.cuh"
 #include "cuda/wgmma.cuh"
 #include "fp8int4/gpu/fragments.cuh"
+#include "fp8int4/gpu/group_sums.h"
 #include "fp8int4/gpu/wgmma_params.h"
 #include "fp8int4/gpu/wgmma_tiles.h"
 
@@ -31,6 +32,8 @@ struct Shape {
   static constexpr bool kTwoSetsFit = kTile.holds_two_sets_of_sums();
   static constexpr bool kFillsRegisters =
       2 * kBlocks * kSums + 32 == kConsumerRegisters && kMovesRegisters;
+  // Whether a stage's first weights have room beside the last product of the stage before.
+  static constexpr bool kReadsAhead = !kNarrow && (kBlocks + 1) * kSums + 40 <= kConsumerRegisters;
   static constexpr int kGroupsize = kGroupsizeOrZero;
   static constexpr int kStageGroups = kGroupsize ? kDepth / kGroupsize : 0;
   static constexpr bool kInlineZeros = kZerosInLoop;
@@ -48,13 +51,8 @@ struct Block : cuda::ClusterPlace {
   __device__ Block(const WgmmaParams& params, uint32_t shared_base)
       : ClusterPlace(params.cluster), p(params), shared(shared_base) {}
 
-  __device__ cuda::Pipeline pipeline() const {
-    return {shared + p.shared.barriers, p.stages, sharers()};
-  }
-  __device__ uint32_t started_barrier() const {
-    return shared + p.shared.barriers + cuda::kPipelineBarrierBytes;
-  }
-  __device__ uint32_t split_barrier() const { return started_barrier() + cuda::kBarrierBytes; }
+  __device__ cuda::Barriers barriers() const { return {shared + p.shared.barriers}; }
+  __device__ cuda::Pipeline pipeline() const { return {barriers().ring, p.stages, sharers()}; }
   __device__ uint32_t stage(int index) const { return shared + index * p.shared.stage_bytes; }
 
   template <class S>

@@ -50,8 +50,9 @@ Cost wgmma_cost(const WgmmaChoice& choice, const Problem& problem, const DeviceI
       cuda::processors_for_clusters(device, choice.resident > 1 ? 1 : cluster.blocks());
   const double rounds = std::ceil(blocks / processors);
   const double together = std::min<double>(rounds, choice.resident);
+  const int zeros = zero_stages(choice, problem, DType::kFloat16);
   const double stages = round_up(ceil_div(plan.depth_stages, cluster.k), tile.groups_k) +
-                        1.5 * ceil_div(plan.zero_stages, cluster.k);
+                        1.5 * ceil_div(zeros, cluster.k);
   const double depth = stages * tile.stage_depth();
   const double tokens = std::min<double>(tile.tokens, problem.m);
 
@@ -71,8 +72,7 @@ Cost wgmma_cost(const WgmmaChoice& choice, const Problem& problem, const DeviceI
   // With room to spare, the next kernel's start hides behind this one.
   if (rounds < choice.resident) cost.overhead -= 0.8;
   cost.overhead += 0.15 * tile.groups_k;
-  if (plan.zero_stages)
-    cost.overhead += 2 + 1e6 * problem.m * problem.k / device.memory_bytes_per_second;
+  if (zeros) cost.overhead += 2 + 1e6 * problem.m * problem.k / device.memory_bytes_per_second;
   return cost;
 }
 

@@ -115,10 +115,14 @@ class Epilogue {
 
   __device__ void store_boxes(const Totals<S>& totals, TileOrigin origin) {
     const int byte = me_.channel(0) % cuda::kWgmmaRows * 2;
+    const auto place_of = [&](int box) {
+      const int b = box * S::kBoxTokens / S::kTokens;
+      return cuda::Coordinates{origin.channel + (me_.group_n * S::kBlocks + b) * cuda::kWgmmaRows,
+                               origin.token + box * S::kBoxTokens % S::kTokens};
+    };
 #pragma unroll
     for (int b = 0; b < S::kBlocks; ++b) {
       const ChannelTerms channel_terms = terms(me_.channel(b));
-      const int channel = origin.channel + (me_.group_n * S::kBlocks + b) * cuda::kWgmmaRows;
 #pragma unroll
       for (int token = 0; token < S::kTokens; token += S::kBoxTokens) {
         const int box = (b * S::kTokens + token) / S::kBoxTokens;
@@ -131,7 +135,7 @@ class Epilogue {
           cuda::store_shared(first + offset, channel_terms.apply(sums.x, sums.z, out_.dtype));
           cuda::store_shared(second + offset, channel_terms.apply(sums.y, sums.w, out_.dtype));
         }
-        boxes_.send(box, block_.p.out, {channel, origin.token + token});
+        boxes_.send(box, block_.p.out, place_of);
       }
     }
   }
@@ -139,7 +143,7 @@ class Epilogue {
   __device__ void store_split(const Totals<S>& totals, TileOrigin origin) const {
     const WgmmaParams& p = block_.p;
     const cuda::SplitSum<S::kChannels / kAtomSize, S::kChunks, S::kGroupsK, S::kConsumerWarps>
-        split{block_, block_.shared + p.shared.results, block_.split_barrier(), p.split_run};
+        split{block_, block_.shared + p.shared.results, block_.barriers().split(), p.split_run};
     if (threadIdx.x == 0 && p.cluster.k > 1) split.expect();
     if (block_.meets_before_split_sum()) {
       cuda::relaxed_cluster_barrier();

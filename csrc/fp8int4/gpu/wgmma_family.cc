@@ -11,9 +11,14 @@ namespace {
 
 constexpr int64_t kMostWorkspaceBytes = 64 << 20;
 
+// For the widest dtype, so that the workspace follows from the problem alone.
+int64_t workspace_row_bytes(const Problem& problem) {
+  return group_sums_row_bytes(problem.k, problem.groupsize, DType::kFloat32);
+}
+
 // The tokens that one launch takes when their group sums must fit in the workspace.
 int64_t tokens_per_launch(const Problem& problem) {
-  const int64_t fitting = kMostWorkspaceBytes / group_sums_row_bytes(problem.k, problem.groupsize);
+  const int64_t fitting = kMostWorkspaceBytes / workspace_row_bytes(problem);
   return std::min(problem.m, std::max<int64_t>(fitting > 256 ? fitting / 256 * 256 : fitting, 1));
 }
 
@@ -55,12 +60,13 @@ void make_tensor_maps(const WgmmaChoice& choice, const Args& args, WgmmaParams& 
   const int stage_groups = tile.stage_depth() / problem.groupsize;
   p.scale = group_map(args.scale, stage_groups);
   if (!problem.zero_points) return;
-  p.zero_points =
-      group_map(args.zero_points, tile.is_narrow() ? stage_groups : kGroupsPerZeroStage);
+  p.zero_points = group_map(
+      args.zero_points, tile.is_narrow() ? stage_groups : groups_per_zero_stage(args.scale_dtype));
   if (tile.is_narrow()) return;
   p.group_sums = cuda::make_tensor_map(
-      {args.workspace, 1, group_sums_row_bytes(problem.k, problem.groupsize), problem.m}, 128,
-      slice_tokens, true);
+      {args.workspace, 1, group_sums_row_bytes(problem.k, problem.groupsize, args.scale_dtype),
+       problem.m},
+      128, slice_tokens, true);
 }
 
 void launch_gemm(const WgmmaChoice& choice, const Args& args, const DeviceInfo& device,
@@ -77,7 +83,8 @@ void launch_gemm(const WgmmaChoice& choice, const Args& args, const DeviceInfo& 
   p.clusters = plan.clusters;
   p.stages = plan.stages;
   p.depth_stages = cuda::Shares::of(plan.depth_stages, choice.cluster.k);
-  p.zero_stages = cuda::Shares::of(plan.zero_stages, choice.cluster.k);
+  p.zero_stages =
+      cuda::Shares::of(zero_stages(choice, args.problem, args.scale_dtype), choice.cluster.k);
   p.stages_per_promotion = promotion_depth(args.problem, args.out_dtype) / tile.stage_depth();
 
   p.prefetch = cuda::plan_prefetch(plan.raster, choice.cluster, plan.depth_stages,
@@ -113,7 +120,7 @@ class WgmmaFamily : public Family {
 
   size_t workspace_bytes(const Config& config, const Problem& problem) const override {
     if (!needs_group_sums(WgmmaChoice::of(config), problem)) return 0;
-    return tokens_per_launch(problem) * group_sums_row_bytes(problem.k, problem.groupsize);
+    return tokens_per_launch(problem) * workspace_row_bytes(problem);
   }
 
   void launch(const Config& config, const Args& args, const DeviceInfo& device,
@@ -128,8 +135,7 @@ class WgmmaFamily : public Family {
       part.x = static_cast<const char*>(args.x) + token * whole.k;
       part.out = static_cast<char*>(args.out) + token * whole.n * size_of(args.out_dtype);
       if (args.x_scale) part.x_scale += token;
-      launch_group_sums(part.x, part.problem.m, whole.k, whole.groupsize, args.workspace, device,
-                        stream);
+      launch_group_sums(part, device, stream);
       launch_gemm(choice, part, device, stream);
     }
   }

@@ -28,9 +28,7 @@ __device__ __forceinline__ void consume(const Block& block, int warp) {
   cuda::Pipeline pipeline = block.pipeline();
   pipeline.advance(me.group_k);
   Epilogue<S> epilogue(block, me);
-  cuda::wait_for_previous_kernel();
-  if (threadIdx.x == 0) cuda::arrive(block.started_barrier());
-  cuda::let_next_kernel_start();
+  block.barriers().start();
 #pragma unroll 1
   for (int position = cuda::cluster_index(); position < p.raster.count(); position += p.clusters) {
     const TileOrigin origin = block.origin<S>(position);
@@ -49,17 +47,18 @@ __global__ void __launch_bounds__(S::kThreads, S::kResident)
   extern __shared__ __align__(cuda::kTileAlignment) char shared[];
   const Block block(p, cuda::shared_address(shared));
   const int warp = cuda::warp_index();
-  if (warp == S::kConsumerWarps && cuda::elect_one_lane()) {
-    cuda::prefetch_map(p.weight);
-    cuda::prefetch_map(p.x);
-    if constexpr (S::kGroupsize > 0) cuda::prefetch_map(p.scale);
-    if constexpr (S::kInlineZeros) cuda::prefetch_map(p.zero_points);
-  } else if (warp == 0) {
-    block.pipeline().init(1, S::kConsumerWarps / S::kGroupsK);
-  } else if (threadIdx.x == cuda::kWarpSize) {
-    cuda::init_barrier(block.started_barrier(), 1);
-    cuda::init_barrier(block.split_barrier(), 1);
-  } else if (S::kInlineZeros && warp == 2) {
+  cuda::in_one_lane([&] {
+    if (warp == S::kConsumerWarps) {
+      cuda::prefetch_map(p.weight);
+      cuda::prefetch_map(p.x);
+      if constexpr (S::kGroupsize > 0) cuda::prefetch_map(p.scale);
+      if constexpr (S::kInlineZeros) cuda::prefetch_map(p.zero_points);
+      block.barriers().init_others();
+    } else if (warp < S::kConsumerWarps) {
+      block.pipeline().init(warp, S::kConsumerWarps, 1, S::kConsumerWarps / S::kGroupsK);
+    }
+  });
+  if (S::kInlineZeros && warp == S::kConsumerWarps - 1) {
     const float ones = __uint_as_float(kFourOnes);
     for (int at = 16 * cuda::lane_index(); at < kOnesBytes; at += 16 * cuda::kWarpSize) {
       cuda::store_shared(block.shared + p.shared.ones + at, float4{ones, ones, ones, ones});
@@ -70,8 +69,7 @@ __global__ void __launch_bounds__(S::kThreads, S::kResident)
 
   if (warp >= S::kConsumerWarps) {
     if constexpr (S::kMovesRegisters) cuda::shrink_registers<S::kProducerRegisters>();
-    if (warp == S::kConsumerWarps && cuda::elect_one_lane()) produce<S>(block);
-    __syncwarp();
+    if (warp == S::kConsumerWarps) produce<S>(block);
     cuda::wait_for_previous_kernel();
     cuda::let_next_kernel_start();
     if (block.meets_before_split_sum()) cuda::relaxed_cluster_barrier();

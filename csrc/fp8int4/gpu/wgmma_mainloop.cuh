@@ -181,16 +181,21 @@ __device__ __forceinline__ void multiply_in_groups(const Block& block, const Con
   const int channel = me.channel(0);
   float sums[S::kSums] = {}, x_sums[S::kSums] = {};
   const uint64_t ones = cuda::describe_constant_tile(block.shared + block.p.shared.ones);
-#pragma unroll 1
-  for (int i = 0; i < stages; ++i, pipeline.advance(S::kGroupsK)) {
-    const StageView<S> stage(block, me, pipeline.stage());
-    uint32_t words[2][4];
-    const auto load_span = [&](int span) {
-      stage.load_unit(words[0], span % S::kBlocks, span / S::kBlocks * kSpan);
-      stage.load_unit(words[1], span % S::kBlocks, span / S::kBlocks * kSpan + kUnitDepth);
-    };
+  uint32_t words[2][4];
+  const auto load_span = [&](const StageView<S>& stage, int span) {
+    stage.load_unit(words[0], span % S::kBlocks, span / S::kBlocks * kSpan);
+    stage.load_unit(words[1], span % S::kBlocks, span / S::kBlocks * kSpan + kUnitDepth);
+  };
+  const auto open_stage = [&] {
     pipeline.wait_until_full();
-    load_span(0);
+    load_span({block, me, pipeline.stage()}, 0);
+  };
+  if (S::kReadsAhead && stages > 0) open_stage();
+#pragma unroll 1
+  for (; stages > 0; --stages) {
+    const int current = pipeline.stage();
+    const StageView<S> stage(block, me, current);
+    if constexpr (!S::kReadsAhead) open_stage();
 #pragma unroll
     for (int span = 0; span < kSpans; ++span) {
       const int b = span % S::kBlocks;
@@ -218,10 +223,16 @@ __device__ __forceinline__ void multiply_in_groups(const Block& block, const Con
           zero_points = in_decoded_units(
               cuda::load_shared_pair(stage.scales() + block.p.shared.scale_bytes, index, dtype));
         }
-        if (step == 3 && span + 1 < kSpans) load_span(span + 1);
+        const bool closes_stage = step == 3 && span + 1 == kSpans;
+        if (closes_stage) {
+          pipeline.advance(S::kGroupsK);
+          if (S::kReadsAhead && stages > 1) open_stage();
+        } else if (step == 3) {
+          load_span(stage, span + 1);
+        }
         cuda::wgmma_wait<0>();
         cuda::pin(sums);
-        if (step == 3 && span + 1 == kSpans) pipeline.release(pipeline.stage());
+        if (closes_stage) pipeline.release(current);
         add_scaled(totals[b], sums, scales);
         if constexpr (S::kInlineZeros) {
           cuda::pin(x_sums);
@@ -233,9 +244,29 @@ __device__ __forceinline__ void multiply_in_groups(const Block& block, const Con
   }
 }
 
-// Adds zero points times group sums. Lane 4*g + t takes group t of each step's four, and splits its
-// zero points in two bfloat16 parts, as the sums are split.
-template <class S>
+// A lane's zero points as the A operand of one step, in the format of group_sums.h. Lane 4*g + t
+// has the step's group t and, if there are eight, t + 4.
+template <DType kDtype, int kChannels>
+__device__ __forceinline__ void load_zero_points(uint32_t (&a)[4], uint32_t zero_points, int step,
+                                                 int channel) {
+  const int index = (groups_per_step(kDtype) * step + cuda::lane_index() % 4) * kChannels + channel;
+  if constexpr (kDtype == DType::kFloat32) {
+    const float2 pair = cuda::load_shared_pair(zero_points, index, kDtype);
+    a[0] = a[2] = cuda::split_in_two(pair.x, DType::kBFloat16);
+    a[1] = a[3] = cuda::split_in_two(pair.y, DType::kBFloat16);
+  } else {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const uint32_t pair = cuda::load_shared(zero_points + 2 * (index + half * 4 * kChannels));
+      a[2 * half] = __byte_perm(pair, 0, 0x1010);
+      a[2 * half + 1] = __byte_perm(pair, 0, 0x3232);
+    }
+  }
+  cuda::pin(a);
+}
+
+// Adds zero points times group sums.
+template <class S, DType kDtype>
 __device__ __forceinline__ void add_zero_points(const Block& block, const Consumer<S>& me,
                                                 cuda::Pipeline& pipeline, int stages,
                                                 Totals<S>& totals) {
@@ -248,26 +279,25 @@ __device__ __forceinline__ void add_zero_points(const Block& block, const Consum
       uint32_t a[4][4];
 #pragma unroll
       for (int step = 0; step < 4; ++step) {
-        const int index = (4 * step + cuda::lane_index() % 4) * S::kChannels + me.channel(b);
-        const float2 zeros = in_decoded_units(
-            cuda::load_shared_pair(stage.base + S::kXBytes, index, block.p.output.scale_dtype));
-        const uint32_t even = cuda::split_in_bfloat16(zeros.x);
-        const uint32_t odd = cuda::split_in_bfloat16(zeros.y);
-        a[step][0] = a[step][2] = even;
-        a[step][1] = a[step][3] = odd;
-        cuda::pin(a[step]);
+        load_zero_points<kDtype, S::kChannels>(a[step], stage.base + S::kXBytes, step,
+                                               me.channel(b));
       }
       float sums[S::kSums] = {};
       cuda::pin(sums);
       cuda::wgmma_fence();
 #pragma unroll
       for (int step = 0; step < 4; ++step) {
-        cuda::wgmma_bfloat16(sums, a[step], stage.x_at(step * cuda::kWgmmaDepth));
+        const uint64_t group_sums = stage.x_at(step * cuda::kWgmmaDepth);
+        if constexpr (kDtype == DType::kFloat16) {
+          cuda::wgmma_float16(sums, a[step], group_sums);
+        } else {
+          cuda::wgmma_bfloat16(sums, a[step], group_sums);
+        }
       }
       cuda::wgmma_commit();
       cuda::wgmma_wait<0>();
       cuda::pin(sums);
-      add_scaled(totals[b], sums, {1, 1});
+      add_scaled(totals[b], sums, in_decoded_units({1, 1}));
     }
     pipeline.release(pipeline.stage());
   }
@@ -291,7 +321,12 @@ __device__ __forceinline__ void multiply_tile(const Block& block, const Consumer
     multiply_in_groups<S>(block, me, pipeline, my_turns(depth), totals);
     if constexpr (S::kZeroStages) {
       const int turns = my_turns(depth + block.p.zero_stages.count(block.rank_k)) - my_turns(depth);
-      add_zero_points<S>(block, me, pipeline, turns, totals);
+      const auto turns_if = [&](DType dtype) {
+        return block.p.output.scale_dtype == dtype ? turns : 0;
+      };
+      add_zero_points<S, DType::kFloat16>(block, me, pipeline, turns_if(DType::kFloat16), totals);
+      add_zero_points<S, DType::kBFloat16>(block, me, pipeline, turns_if(DType::kBFloat16), totals);
+      add_zero_points<S, DType::kFloat32>(block, me, pipeline, turns_if(DType::kFloat32), totals);
     }
   }
 }

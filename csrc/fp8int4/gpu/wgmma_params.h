@@ -8,10 +8,6 @@
 
 namespace paddle_tune::fp8int4 {
 
-// Wide tiles take zero points as a small bfloat16 GEMM after the main one, a stage for this many
-// groups: see group_sums.h.
-constexpr int kGroupsPerZeroStage = 16;
-
 constexpr int kOnesBytes = 64 * 32;
 
 // Byte offsets in shared memory, which begins with the stages. A stage holds x, weights, group
@@ -36,7 +32,7 @@ struct WgmmaParams {
   int clusters;  // In the grid.
   int stages;
   cuda::Shares depth_stages;  // K, in stages.
-  cuda::Shares zero_stages;   // Those that follow them.
+  cuda::Shares zero_stages;   // Those that follow them in a wide tile: see group_sums.h.
   int stages_per_promotion;   // Per channel only.
   cuda::Prefetch prefetch;
   bool weights_read_once;

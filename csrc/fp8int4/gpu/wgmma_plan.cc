@@ -4,6 +4,7 @@
 
 #include "core/error.h"
 #include "cuda/planning.h"
+#include "fp8int4/gpu/group_sums.h"
 
 namespace paddle_tune::fp8int4 {
 namespace {
@@ -35,7 +36,7 @@ int lay_out(const WgmmaChoice& choice, const Problem& problem, const DeviceInfo&
     result_bytes = tile.groups_n * tile.box_buffers() * tile.box_tokens() * 128;
   const int vector_bytes = round_up(4 * (2 * tile.channels() + tile.groups_n * tile.tokens), 128);
   const int ones_bytes = scale_arrays == 2 ? kOnesBytes : 0;
-  const int rest = result_bytes + vector_bytes + ones_bytes + cuda::kPipelineBarrierBytes + 16;
+  const int rest = result_bytes + vector_bytes + ones_bytes + cuda::kAllBarrierBytes;
   const int room = cuda::shared_room(choice.resident, device);
 
   int stages = std::min((room - rest) / shared.stage_bytes, kMostUsefulStages);
@@ -96,14 +97,16 @@ std::string why_unusable(const WgmmaChoice& choice, const Problem& problem,
   return {};
 }
 
+int zero_stages(const WgmmaChoice& choice, const Problem& problem, DType zero_points) {
+  if (!problem.zero_points || choice.shape().is_narrow()) return 0;
+  return ceil_div(problem.k, problem.groupsize * groups_per_zero_stage(zero_points));
+}
+
 WgmmaPlan plan_of(const WgmmaChoice& choice, const Problem& problem, const DeviceInfo& device) {
   const WgmmaTile& tile = choice.shape();
   WgmmaPlan plan;
   plan.stages = lay_out(choice, problem, device, plan.shared);
   plan.depth_stages = ceil_div(problem.k, tile.stage_depth());
-  plan.zero_stages = problem.zero_points && !tile.is_narrow()
-                         ? ceil_div(problem.k, problem.groupsize * kGroupsPerZeroStage)
-                         : 0;
   const int cluster_tokens = tile.tokens * choice.cluster.m;
   plan.raster = {static_cast<int>(ceil_div(problem.m, cluster_tokens)),
                  static_cast<int>(ceil_div(problem.n, tile.channels() * choice.cluster.n)),

@@ -24,7 +24,7 @@ struct WgmmaPlan {
   SharedLayout shared;
   cuda::Raster raster;
   int stages;
-  int depth_stages, zero_stages;
+  int depth_stages;
   int clusters;
 };
 
@@ -38,6 +38,9 @@ constexpr int promotion_depth(const Problem& problem, DType out_dtype) {
 // Empty if the choice can run the problem at any M.
 std::string why_unusable(const WgmmaChoice& choice, const Problem& problem,
                          const DeviceInfo& device);
+
+// The stages that follow those of K, to add zero points of this dtype.
+int zero_stages(const WgmmaChoice& choice, const Problem& problem, DType zero_points);
 
 WgmmaPlan plan_of(const WgmmaChoice& choice, const Problem& problem, const DeviceInfo& device);
 

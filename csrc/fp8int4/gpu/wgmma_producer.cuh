@@ -1,4 +1,5 @@
-// The Hopper kernel's loads. One thread issues them all.
+// The Hopper kernel's loads, all from one warp. Its loop stays in the uniform registers, since each
+// of its instructions takes a turn from the consumers that decode beside it.
 #pragma once
 
 #include "fp8int4/gpu/wgmma_block.cuh"
@@ -10,7 +11,7 @@ __device__ __forceinline__ void prefetch_weights(const Block& block, TileOrigin 
   const WgmmaParams& p = block.p;
   if (origin.token >= S::kTokens * p.cluster.m) return;  // The first row of tiles fetches for all.
   const int first = p.depth_stages.first(block.rank_k), count = p.depth_stages.count(block.rank_k);
-  cuda::prefetch_until(block.started_barrier(), count, p.prefetch, [&](int i) {
+  cuda::prefetch_until(block.barriers().started(), count, p.prefetch, [&](int i) {
     const int stage = first + i;
     const cuda::Coordinates groups{origin.channel, stage * S::kStageGroups};
     cuda::prefetch_box(p.weight, {stage * S::kDepth, strip});
@@ -34,7 +35,11 @@ __device__ __forceinline__ void produce(const Block& block) {
   const auto eviction = p.weights_read_once ? cuda::Eviction::kFirst : cuda::Eviction::kNormal;
   cuda::Pipeline pipeline = block.pipeline();
   int position = cuda::cluster_index();
-  TileOrigin origin = block.origin<S>(position);
+  const auto find_origin = [&] {
+    const TileOrigin found = block.origin<S>(position);
+    return TileOrigin{cuda::uniform(found.token), cuda::uniform(found.channel)};
+  };
+  TileOrigin origin = find_origin();
 
   prefetch_weights<S>(block, origin, origin.channel / kAtomSize + slice_strip);
   cuda::wait_for_previous_kernel();
@@ -46,37 +51,41 @@ __device__ __forceinline__ void produce(const Block& block) {
       const uint32_t x = block.stage(pipeline.stage()), weights = x + S::kXBytes;
       const uint32_t scales = weights + S::kWeightBytes, full = pipeline.full();
       pipeline.wait_until_empty();
-      cuda::arrive_expecting(full, stage_bytes);
-      cuda::load_box(weights + slice_strip * S::kStripBytes, p.weight,
-                     {i * S::kDepth, origin.channel / kAtomSize + slice_strip}, full, weight_blocks,
-                     eviction);
+      cuda::in_one_lane([&] {
+        cuda::arrive_expecting(full, stage_bytes);
+        cuda::load_box(weights + slice_strip * S::kStripBytes, p.weight,
+                       {i * S::kDepth, origin.channel / kAtomSize + slice_strip}, full,
+                       weight_blocks, eviction);
 #pragma unroll
-      for (int k = 0; k < S::kDepth; k += cuda::kSwizzleBytes) {
-        cuda::load_box(x + k * S::kTokens + x_offset, p.x, {i * S::kDepth + k, token}, full,
-                       x_blocks);
-      }
-      const cuda::Coordinates groups{origin.channel, i * S::kStageGroups};
-      if constexpr (S::kGroupsize > 0) cuda::load_box(scales, p.scale, groups, full);
-      if constexpr (S::kInlineZeros) {
-        cuda::load_box(scales + p.shared.scale_bytes, p.zero_points, groups, full);
-      }
+        for (int k = 0; k < S::kDepth; k += cuda::kSwizzleBytes) {
+          cuda::load_box(x + k * S::kTokens + x_offset, p.x, {i * S::kDepth + k, token}, full,
+                         x_blocks);
+        }
+        const cuda::Coordinates groups{origin.channel, i * S::kStageGroups};
+        if constexpr (S::kGroupsize > 0) cuda::load_box(scales, p.scale, groups, full);
+        if constexpr (S::kInlineZeros) {
+          cuda::load_box(scales + p.shared.scale_bytes, p.zero_points, groups, full);
+        }
+      });
     }
     if constexpr (S::kZeroStages) {
+      const int groups = groups_per_zero_stage(p.output.scale_dtype);
       const int zeros_end = p.zero_stages.first(block.rank_k + 1);
 #pragma unroll 1
       for (int i = p.zero_stages.first(block.rank_k); i < zeros_end; ++i, pipeline.advance()) {
         const uint32_t sums = block.stage(pipeline.stage()), full = pipeline.full();
         pipeline.wait_until_empty();
-        cuda::arrive_expecting(full, S::kXBytes + kGroupsPerZeroStage * row_of_scales);
-        cuda::load_box(sums + x_offset, p.group_sums, {i * cuda::kSwizzleBytes, token}, full,
-                       x_blocks);
-        cuda::load_box(sums + S::kXBytes, p.zero_points, {origin.channel, i * kGroupsPerZeroStage},
-                       full);
+        cuda::in_one_lane([&] {
+          cuda::arrive_expecting(full, S::kXBytes + groups * row_of_scales);
+          cuda::load_box(sums + x_offset, p.group_sums, {i * cuda::kSwizzleBytes, token}, full,
+                         x_blocks);
+          cuda::load_box(sums + S::kXBytes, p.zero_points, {origin.channel, i * groups}, full);
+        });
       }
     }
     position += p.clusters;
     if (!S::kPersists || position >= p.raster.count()) break;
-    origin = block.origin<S>(position);
+    origin = find_origin();
   }
   pipeline.drain();
 }
