@@ -98,6 +98,36 @@ def fp8_grouped_gemm_masked(
     config: str | None = None,
     stream: int = 0,
 ) -> None: ...
+def matmul(
+    a: _TensorLike,
+    b: _TensorLike,
+    out: _TensorLike,
+    *,
+    bias: _TensorLike | None = None,
+    tf32: bool = False,
+    config: str | None = None,
+    workspace: _TensorLike | None = None,
+    stream: int = 0,
+) -> None:
+    """b has the shape [K,N], here and in mixed_mm. Its strides say whether it is transposed."""
+
+def mixed_mm(
+    a: _TensorLike,
+    b: _TensorLike,
+    out: _TensorLike,
+    *,
+    scale: _TensorLike | None = None,
+    config: str | None = None,
+    stream: int = 0,
+) -> None: ...
+def gather_rows(
+    x: _TensorLike,
+    index: _TensorLike,
+    out: _TensorLike,
+    *,
+    config: str | None = None,
+    stream: int = 0,
+) -> None: ...
 def quantize_fp8(
     x: _TensorLike, out: _TensorLike, scales: _TensorLike, *, groupsize: int = -1, stream: int = 0
 ) -> None: ...
@@ -130,6 +160,9 @@ def device_info(device: int) -> DeviceInfo: ...
 def gpu_count() -> int: ...
 def why_no_gpu() -> str: ...
 def driver_version() -> str | None: ...
+def cublaslt_version() -> int:
+    """Of the cuBLASLt that GPU calls use, which this loads if need be; 0 if there is none."""
+
 def is_capturing(device: int, stream: int) -> bool: ...
 def build_info() -> BuildInfo: ...
 
@@ -143,6 +176,16 @@ def fp8int4_op(groupsize: int = -1, zero_points: bool = False, fast_accum: bool 
 def fp8_block_op(layout: _Layout, groups: int = 1) -> str: ...
 def fp8_block_m(layout: _Layout, rows: int, groups: int = 1, expected_m: int = 0) -> int:
     """The M that a call with these rows (masked: of one group) looks up."""
+
+def matmul_op(
+    dtype: str,
+    transposed: bool = False,
+    bias: Literal["none", "row", "full"] = "none",
+    tf32: bool = False,
+) -> str: ...
+def mixed_mm_op(dtype: str, transposed: bool = False) -> str: ...
+def gather_rows_op(index_dtype: str) -> str:
+    """In this op's cells M counts indices, N is the bytes of a row and K is 1."""
 
 def why_unsupported(op: str, n: int, k: int, device: _Device | None = None) -> str | None:
     """Why the op is unknown, or cannot take this shape or device. The rest raise it."""

@@ -6,7 +6,8 @@
 namespace paddle_tune {
 
 void bind_tensor(pybind11::module_& module);
-void bind_ops(pybind11::module_& module);
+void bind_fp8_ops(pybind11::module_& module);
+void bind_layer_ops(pybind11::module_& module);
 void bind_cells(pybind11::module_& module);
 void bind_heuristic(pybind11::module_& module);
 void bind_table(pybind11::module_& module);

@@ -6,11 +6,15 @@
 #include "bindings/python.h"
 #include "bindings/python_query.h"
 #include "core/build_info.h"
+#include "core/checks.h"
 #include "core/cpu/simd.h"
 #include "core/table.h"
 #include "fp8_block/op.h"
 #include "fp8int4/layout.h"
 #include "fp8int4/op.h"
+#include "gather_rows/op.h"
+#include "matmul/op.h"
+#include "mixed_mm/op.h"
 
 namespace py = pybind11;
 using namespace py::literals;
@@ -43,6 +47,39 @@ fp8_block::Layout layout_named(const std::string& name) {
   if (name == "contiguous") return fp8_block::Layout::kContiguous;
   if (name == "masked") return fp8_block::Layout::kMasked;
   fail("layout is '", name, "', but must be dense, contiguous or masked");
+}
+
+matmul::Bias bias_named(const std::string& name) {
+  if (name == "none") return matmul::Bias::kNone;
+  if (name == "row") return matmul::Bias::kRow;
+  if (name == "full") return matmul::Bias::kFull;
+  fail("bias is '", name, "', but must be none, row or full");
+}
+
+DType dtype_among(const char* argument, const std::string& name,
+                  std::initializer_list<DType> allowed) {
+  Tensor named;
+  named.dtype = dtype_named(name);
+  named.other_dtype = name;
+  check_dtype(argument, named, allowed);
+  return named.dtype;
+}
+
+std::string matmul_op(const std::string& dtype, bool transposed, const std::string& bias,
+                      bool tf32) {
+  return matmul::op_name(
+      dtype_among("dtype", dtype, {DType::kFloat16, DType::kBFloat16, DType::kFloat32}), transposed,
+      bias_named(bias), tf32);
+}
+
+std::string mixed_mm_op(const std::string& dtype, bool transposed) {
+  return mixed_mm::op_name(dtype_among("dtype", dtype, {DType::kFloat16, DType::kBFloat16}),
+                           transposed);
+}
+
+std::string gather_rows_op(const std::string& index_dtype) {
+  return gather_rows::op_name(
+      dtype_among("index_dtype", index_dtype, {DType::kInt32, DType::kInt64}));
 }
 
 using Reason = std::optional<std::string>;
@@ -117,6 +154,7 @@ void bind_cells(py::module_& module) {
   module.def("gpu_count", &gpu_count);
   module.def("why_no_gpu", &why_no_gpu);
   module.def("driver_version", &driver_version);
+  module.def("cublaslt_version", &matmul::cublaslt_version);
   module.def("build_info", &build_info);
   module.def(
       "is_capturing",
@@ -140,6 +178,10 @@ void bind_cells(py::module_& module) {
         return fp8_block::key_m(layout_named(layout), rows, groups, expected_m);
       },
       "layout"_a, "rows"_a, "groups"_a = 1, "expected_m"_a = 0);
+  module.def("matmul_op", &matmul_op, "dtype"_a, "transposed"_a = false, "bias"_a = "none",
+             "tf32"_a = false);
+  module.def("mixed_mm_op", &mixed_mm_op, "dtype"_a, "transposed"_a = false);
+  module.def("gather_rows_op", &gather_rows_op, "index_dtype"_a);
 
   module.def("why_unsupported", &why_unsupported, "op"_a, "n"_a, "k"_a, "device"_a = py::none());
   module.def("parse_config", &config_parts, "config"_a);

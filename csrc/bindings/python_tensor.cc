@@ -3,6 +3,7 @@
 #include <pybind11/numpy.h>
 #include <pybind11/stl.h>
 
+#include <charconv>
 #include <optional>
 #include <unordered_set>
 
@@ -45,6 +46,22 @@ std::string dtype_name(const DLTensor& tensor) {
   return "DLPack type " + std::to_string(code);
 }
 
+std::string dtype_name(const py::dtype& dtype) {
+  if (dtype.byteorder() == '>') return py::str(dtype);
+  // Both long and long long are int64.
+  if (dtype.kind() == 'i') return "int" + std::to_string(8 * dtype.itemsize());
+  return py::str(dtype.attr("type").attr("__name__"));
+}
+
+// By the first number in a name such as "float64" or "float8_e5m2"; 0 if that does not say.
+int64_t bytes_named(const std::string& dtype) {
+  if (dtype == "bool") return 1;
+  int bits = 0;
+  const size_t first = std::min(dtype.find_first_of("123456789"), dtype.size());
+  std::from_chars(dtype.data() + first, dtype.data() + dtype.size(), bits);
+  return bits % 8 == 0 ? bits / 8 : 0;
+}
+
 PyTensor view_of_dlpack(py::handle object, const char* name) {
   const int device_type = py::int_(py::tuple(object.attr("__dlpack_device__")())[0]);
   const bool on_gpu = device_type == kDLCuda || device_type == kDLManaged;
@@ -59,7 +76,8 @@ PyTensor view_of_dlpack(py::handle object, const char* name) {
   if (!source) throw py::error_already_set();
   view.tensor.data = static_cast<char*>(source->data) + source->byte_offset;
   set_dtype(view.tensor, dtype_name(*source));
-  view.element_bytes = source->bits / 8;
+  const int bits = source->bits * source->lanes;
+  view.tensor.other_bytes = bits % 8 == 0 ? bits / 8 : 0;
   view.tensor.shape = Shape(source->shape, source->rank);
   if (source->strides) view.tensor.strides = Shape(source->strides, source->rank);
   view.tensor.device = on_gpu ? source->device_id : kCpu;
@@ -68,12 +86,13 @@ PyTensor view_of_dlpack(py::handle object, const char* name) {
 
 // NumPy's own DLPack export refuses the types of ml_dtypes.
 PyTensor view_of_array(const py::array& array, const char* name) {
-  PyTensor view{{}, array, !array.writeable(), array.itemsize()};
+  PyTensor view{{}, array, !array.writeable()};
   view.tensor.data = const_cast<void*>(array.data());
   const py::dtype dtype = array.dtype();
-  set_dtype(view.tensor, dtype.byteorder() == '>' ? py::str(dtype)
-                                                  : py::str(dtype.attr("type").attr("__name__")));
-  const int64_t element_bytes = std::max<int64_t>(view.element_bytes, 1);
+  set_dtype(view.tensor, dtype_name(dtype));
+  constexpr int kHoldsReferences = 1;  // NumPy's flag for Python objects, which cannot be copied.
+  view.tensor.other_bytes = dtype.flags() & kHoldsReferences ? 0 : array.itemsize();
+  const int64_t element_bytes = std::max<int64_t>(array.itemsize(), 1);
   for (int axis = 0; axis < array.ndim(); ++axis) {
     if (array.strides(axis) % element_bytes != 0) {
       fail(name, " has strides that are not whole elements; pass a copy of it");
@@ -92,6 +111,7 @@ PyTensor view_of_memory(uintptr_t pointer, const std::string& dtype,
   Tensor& tensor = view.tensor;
   tensor.data = reinterpret_cast<void*>(pointer);
   set_dtype(tensor, dtype);
+  tensor.other_bytes = bytes_named(dtype);
   tensor.shape = shape;
   if (tensor.shape.elements() < 0) fail("the shape ", tensor.shape, " has a negative size");
   if (strides) tensor.strides = *strides;
@@ -101,10 +121,6 @@ PyTensor view_of_memory(uintptr_t pointer, const std::string& dtype,
   if (device < kCpu) fail("device is ", device, ", but must be -1 (the CPU) or a CUDA ordinal");
   tensor.device = device;
   return view;
-}
-
-std::string_view dtype_of(const PyTensor& view) {
-  return view.tensor.dtype == DType::kOther ? view.tensor.other_dtype : name_of(view.tensor.dtype);
 }
 
 py::tuple strides_of(const PyTensor& view) {
@@ -133,7 +149,7 @@ void bind_tensor(py::module_& module) {
       .def_property_readonly(
           "pointer",
           [](const PyTensor& view) { return reinterpret_cast<uintptr_t>(view.tensor.data); })
-      .def_property_readonly("dtype", &dtype_of)
+      .def_property_readonly("dtype", [](const PyTensor& view) { return view.tensor.dtype_name(); })
       .def_property_readonly(
           "shape",
           [](const PyTensor& view) { return py::tuple(py::cast(view.tensor.shape.to_vector())); })

@@ -12,7 +12,6 @@ struct [[gnu::visibility("hidden")]] PyTensor {
   Tensor tensor;
   pybind11::object owner;
   bool read_only = false;
-  int64_t element_bytes = 0;  // Also for a dtype that the core does not know; 0 if not given.
 };
 
 // Takes a _core.Tensor, a NumPy array or any DLPack object. Errors call it `name`.

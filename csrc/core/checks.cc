@@ -26,12 +26,6 @@ std::string size_label(char letter, int64_t size, const char* source) {
   return source ? concat(letter, '=', size, " (from ", source, ')') : concat(letter, '=', size);
 }
 
-void check_limit(char letter, int64_t size, const char* source) {
-  if (size > kLargestSize) {
-    fail(size_label(letter, size, source), " is too large; the limit is ", kLargestSize);
-  }
-}
-
 void check_multiple(char letter, int64_t size, const char* source) {
   check_limit(letter, size, source);
   if (size > 0 && size % kSizeMultiple != 0) {
@@ -80,6 +74,30 @@ void check_k(int64_t k, const char* source) {
 
 void check_rows(int64_t rows, const char* source) { check_limit('M', rows, source); }
 
+void check_limit(char letter, int64_t size, const char* source, int64_t limit) {
+  if (size > limit) fail(size_label(letter, size, source), " is too large; the limit is ", limit);
+}
+
+Shape product_shape(const Shape& a, const Shape& b) {
+  if (a.rank() == 0) fail("a has shape [], but must be [..., K]");
+  check_rank("b", b, 2, "[K, N]");
+  const Shape tokens = a.without_last();
+  if (!a.matches(tokens.with_last(b[0]))) {
+    fail("a has shape ", a, ", but must be [..., K] with K=", b[0], ", since b is [K, N] = ", b);
+  }
+  check_rows(tokens.elements(), "a");
+  check_limit('K', b[0], "b");
+  check_limit('N', b[1], "b");
+  return tokens.with_last(b[1]);
+}
+
+bool is_transposed(const char* name, const Tensor& matrix) {
+  if (matrix.is_contiguous()) return false;
+  if (matrix.stride(0) == 1 && matrix.stride(1) == matrix.shape[0]) return true;
+  fail(name, " has shape ", matrix.shape, " and strides ", matrix.strides,
+       ", but must be contiguous, or the transpose of a contiguous matrix; pass a copy of it");
+}
+
 int64_t blocks_in(int64_t size, int64_t length) {
   return size < 0 ? kUnknownSize : ceil_div(size, length);
 }
@@ -110,6 +128,11 @@ void Placement::check_dense(const char* name, const Tensor& tensor) const {
 
 void Placement::check_vectors(const char* name, const Tensor& tensor) const {
   check_dense(name, tensor);
+  if (device_ != kCpu) check_alignment(name, tensor, kVectorBytes);
+}
+
+void Placement::check_aligned(const char* name, const Tensor& tensor) const {
+  check_strided(name, tensor);
   if (device_ != kCpu) check_alignment(name, tensor, kVectorBytes);
 }
 

@@ -22,6 +22,15 @@ void check_shape(const char* name, const Shape& shape, const Shape& needed, cons
 void check_n(int64_t n, const char* source = nullptr);
 void check_k(int64_t k, const char* source = nullptr);
 void check_rows(int64_t rows, const char* source);
+// For M, N or K in an op that asks for no multiple.
+void check_limit(char letter, int64_t size, const char* source, int64_t limit = kLargestSize);
+
+// [..., N], from the shapes of a, [..., K], and b, [K, N]. Sizes may be unknown.
+Shape product_shape(const Shape& a, const Shape& b);
+
+// Whether a matrix is the transposed view of a dense one. False if it is dense itself, as one with
+// a single row or column may also be. Throws if it is neither.
+bool is_transposed(const char* name, const Tensor& matrix);
 
 // The blocks of this length that cover a size, which may be unknown.
 int64_t blocks_in(int64_t size, int64_t length);
@@ -30,11 +39,15 @@ int64_t blocks_in(int64_t size, int64_t length);
 class Placement {
  public:
   Placement(const char* name, const Tensor& first);
+  // Checks nothing yet, for an op that takes any alignment.
+  Placement(const char* name, int device) : first_name_(name), device_(device) {}
 
   void check_strided(const char* name, const Tensor& tensor) const;
   void check_dense(const char* name, const Tensor& tensor) const;
   // Dense, and aligned for a GPU kernel's 16-byte accesses.
   void check_vectors(const char* name, const Tensor& tensor) const;
+  // Aligned like that, with any strides.
+  void check_aligned(const char* name, const Tensor& tensor) const;
 
  private:
   const char* first_name_;

@@ -7,7 +7,8 @@
 //   static std::string variant(const Problem&);       See SearchSpace::variant.
 //   static int groups(const Problem&);                See SearchSpace::groups.
 //   static int64_t name_id(const Problem&);           A number for each name.
-//   static std::optional<Problem> parse(const Cell&); None for another op's cell.
+//   static std::optional<Problem> parse(const Cell&); None for another op's cell. Throws for sizes
+//                                                     that the op cannot take.
 #pragma once
 
 #include <iterator>

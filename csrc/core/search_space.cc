@@ -19,8 +19,8 @@ std::unique_ptr<SearchSpace> SearchSpace::of(const Cell& cell, const DeviceInfo&
     fail("M=", cell.m, ", N=", cell.n, " and K=", cell.k, " must all be positive");
   }
   check_rows(cell.m, nullptr);
-  check_n(cell.n);
-  check_k(cell.k);
+  check_limit('N', cell.n, nullptr);
+  check_limit('K', cell.k, nullptr);
   for (const Factory factory : factories()) {
     if (auto space = factory(cell, device)) return space;
   }

@@ -8,7 +8,9 @@ namespace {
 
 constexpr std::pair<DType, std::string_view> kDTypeNames[] = {{DType::kFloat8E4M3, "float8_e4m3fn"},
                                                               {DType::kInt8, "int8"},
+                                                              {DType::kUInt8, "uint8"},
                                                               {DType::kInt32, "int32"},
+                                                              {DType::kInt64, "int64"},
                                                               {DType::kFloat16, "float16"},
                                                               {DType::kBFloat16, "bfloat16"},
                                                               {DType::kFloat32, "float32"}};
@@ -30,6 +32,10 @@ bool Shape::matches(const Shape& other) const {
     if (sizes_[axis] >= 0 && other[axis] >= 0 && sizes_[axis] != other[axis]) return false;
   }
   return true;
+}
+
+std::string_view Tensor::dtype_name() const {
+  return dtype == DType::kOther ? other_dtype : name_of(dtype);
 }
 
 int64_t Tensor::stride(int axis) const {

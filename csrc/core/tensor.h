@@ -63,7 +63,10 @@ struct Tensor {
   Shape strides;  // In elements. Left empty, the tensor is dense and row-major.
   int device = kCpu;
   std::string_view other_dtype = "another dtype";  // What errors call a dtype of kOther.
+  int64_t other_bytes = 0;  // The size of an element of kOther; 0 if it is not plain bytes.
 
+  std::string_view dtype_name() const;
+  int64_t element_bytes() const { return dtype == DType::kOther ? other_bytes : size_of(dtype); }
   int64_t stride(int axis) const;
   bool is_contiguous() const;
 };

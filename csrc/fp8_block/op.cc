@@ -66,6 +66,8 @@ struct Op {
     for (const Layout layout : {Layout::kDense, Layout::kContiguous, Layout::kMasked}) {
       const Problem problem{layout, cell.m, cell.n, cell.k, groups};
       if (groups < 1 || name(problem) != cell.op) continue;
+      check_n(cell.n);
+      check_k(cell.k);
       check_total("columns", groups, cell.n);
       return problem;
     }

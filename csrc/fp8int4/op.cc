@@ -48,7 +48,10 @@ struct Op {
         const bool grouped = groupsize != 0;
         const Problem problem{
             cell.m, cell.n, cell.k, groupsize, option && grouped, option && !grouped};
-        if (name(problem) == cell.op) return problem;
+        if (name(problem) != cell.op) continue;
+        check_n(cell.n);
+        check_k(cell.k);
+        return problem;
       }
     }
     return std::nullopt;

@@ -10,8 +10,8 @@
 
 namespace paddle_tune::measure {
 
-// e4m3 values have a bell-shaped spread around zero, and int8 takes all 256 values. The wider
-// floats are uniform between low and high.
+// e4m3 values have a bell-shaped spread around zero, and integers take all their values. The
+// wider floats are uniform between low and high.
 struct RandomValues {
   DType dtype = DType::kInt8;
   uint64_t seed = 0;

@@ -1,12 +1,5 @@
-// The ops in Python.
-#include <pybind11/stl.h>
-
-#include <array>
-#include <optional>
-
-#include "bindings/python.h"
-#include "bindings/python_tensor.h"
-#include "core/usage.h"
+// The fp8 GEMMs and their quantisers in Python.
+#include "bindings/python_call.h"
 #include "fp8_block/op.h"
 #include "fp8int4/op.h"
 #include "fp8int4/weights.h"
@@ -16,67 +9,6 @@ namespace py = pybind11;
 
 namespace paddle_tune {
 namespace {
-
-using ConfigText = std::optional<std::string_view>;
-
-// Views one call's tensors, and keeps their memory alive while it runs.
-class Views {
- public:
-  Tensor input(const char* name, py::handle object) { return keep(view_of(object, name)); }
-
-  std::optional<Tensor> optional(const char* name, py::handle object) {
-    return object.is_none() ? std::nullopt : std::optional(input(name, object));
-  }
-
-  Tensor output(const char* name, py::handle object) {
-    PyTensor view = view_of(object, name);
-    if (view.read_only) fail(name, " is read-only, but the op writes to it");
-    return keep(std::move(view));
-  }
-
-  // A tensor of any dtype, as bytes.
-  std::function<void*(size_t)> workspace(py::handle object, int device) {
-    if (object.is_none()) return nullptr;
-    PyTensor view = view_of(object, "workspace");
-    const size_t element_bytes =
-        view.element_bytes ? view.element_bytes : size_of(view.tensor.dtype);
-    return [tensor = keep(std::move(view)), element_bytes, device](size_t needed) {
-      const size_t given = tensor.shape.elements() * element_bytes;
-      if (given < needed) fail("workspace has ", given, " bytes, but this config needs ", needed);
-      if (tensor.device != device || !tensor.is_contiguous() ||
-          reinterpret_cast<uintptr_t>(tensor.data) % 16 != 0) {
-        fail("workspace must be contiguous, aligned to 16 bytes and on ", device_label(device));
-      }
-      return tensor.data;
-    };
-  }
-
- private:
-  Tensor keep(PyTensor view) {
-    owners_.at(count_++) = std::move(view.owner);
-    return view.tensor;
-  }
-
-  std::array<py::object, 8> owners_;
-  size_t count_ = 0;
-};
-
-CallOptions call_options(ConfigText config, uintptr_t stream) {
-  if (config && config->empty()) fail("config is empty; pass None to leave the choice to the op");
-  return {reinterpret_cast<Stream>(stream), config.value_or(""), nullptr};
-}
-
-// Runs an op that picks a config.
-template <class Gemm>
-void run_dispatched(const CallOptions& options, const Gemm& gemm) {
-  const bool uses_table = options.config.empty();
-  if (uses_table) refresh_runtime();
-  {
-    const py::gil_scoped_release release;
-    gemm();
-  }
-  if (uses_table && usage::has_news()) refresh_runtime();
-}
 
 void fp8int4_gemm(py::handle x, py::handle weight, py::handle scale, py::handle out,
                   py::handle zero_points, py::handle bias, py::handle x_scale, int groupsize,
@@ -165,7 +97,7 @@ void unpack_int4(py::handle weight, py::handle q) {
 
 }  // namespace
 
-void bind_ops(py::module_& module) {
+void bind_fp8_ops(py::module_& module) {
   using namespace py::literals;
   const py::arg_v config = "config"_a = py::none(), stream = "stream"_a = 0;
   const py::arg_v groupsize = "groupsize"_a = -1;
