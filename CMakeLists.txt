@@ -45,7 +45,7 @@ endif()
 find_package(Threads REQUIRED)
 add_library(paddle_tune_core SHARED ${core_sources})
 target_include_directories(paddle_tune_core PUBLIC csrc)
-target_link_libraries(paddle_tune_core PRIVATE Threads::Threads)
+target_link_libraries(paddle_tune_core PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 # GCC vectorises the CPU kernels' selects only if they cannot trap.
 target_compile_options(paddle_tune_core PRIVATE
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-psabi;-ffp-contract=fast;-fno-trapping-math>")
