@@ -86,6 +86,21 @@ __device__ __forceinline__ void load_matrices(uint32_t (&words)[4], uint32_t row
                : "memory");
 }
 
+// Likewise, but lane 4*g + t gets 16-bit value g of rows 2t and 2t + 1.
+__device__ __forceinline__ void load_matrices_transposed(uint32_t (&words)[4],
+                                                         uint32_t row_address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(row_address)
+               : "memory");
+}
+
+// __byte_perm, without its masking of a selector that is not a constant.
+__device__ __forceinline__ uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selector));
+  return low;
+}
+
 // Transposes an 8x8 matrix of 16-bit values, of which lane 4*g + t holds pair t of row g.
 __device__ __forceinline__ uint32_t transpose_matrix(uint32_t pair) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));

@@ -10,8 +10,9 @@
 
 namespace paddle_tune::fp8int4 {
 
-template <int kIndex, int kGroupsizeOrZero, bool kZerosInLoop>
+template <int kIndex, int kGroupsizeOrZero, bool kZerosInLoop, class WeightFormat>
 struct Shape {
+  using Weights = WeightFormat;  // See wgmma_int4.cuh.
   static constexpr WgmmaTile kTile = kWgmmaTiles[kIndex];
   static constexpr int kGroupsN = kTile.groups_n, kGroupsK = kTile.groups_k;
   static constexpr int kBlocks = kTile.blocks, kChannels = kTile.channels();
@@ -29,6 +30,7 @@ struct Shape {
   static constexpr bool kMovesRegisters = kTile.moves_registers();
   static constexpr int kProducerRegisters = kTile.producer_registers();
   static constexpr int kConsumerRegisters = kTile.consumer_registers();
+  static constexpr bool kOverlapsDecode = kConsumerRegisters >= 64;
   static constexpr bool kTwoSetsFit = kTile.holds_two_sets_of_sums();
   static constexpr bool kFillsRegisters =
       2 * kBlocks * kSums + 32 == kConsumerRegisters && kMovesRegisters;
@@ -39,6 +41,9 @@ struct Shape {
   static constexpr bool kInlineZeros = kZerosInLoop;
   static constexpr bool kZeroStages = kGroupsize > 0 && !kNarrow;
 };
+
+template <class S>
+using Unit = typename S::Weights::template Unit<S>;
 
 struct TileOrigin {
   int token, channel;
@@ -72,13 +77,13 @@ struct Block : cuda::ClusterPlace {
 template <class S>
 struct Consumer {
   int warp, group_n, group_k;
-  int weights_offset;  // Of this lane's ldmatrix row in a stage's weights.
+  int weights_offset;
 
   __device__ explicit Consumer(int warp_index)
       : warp(warp_index),
         group_n(warp_index / cuda::kWarpgroupWarps % S::kGroupsN),
         group_k(S::kGroupsK == 1 ? 0 : warp_index / cuda::kWarpgroupWarps / S::kGroupsN),
-        weights_offset(strip(0) * S::kStripBytes + cuda::lane_index() * 16) {}
+        weights_offset(Unit<S>::offset(strip(0))) {}
 
   __device__ int strip(int block) const {
     return (group_n * S::kBlocks + block) * cuda::kWarpgroupWarps + warp % cuda::kWarpgroupWarps;

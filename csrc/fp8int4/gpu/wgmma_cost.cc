@@ -76,7 +76,8 @@ Cost wgmma_cost(const WgmmaChoice& choice, const Problem& problem, const DeviceI
   return cost;
 }
 
-std::vector<Config> wgmma_candidates(const Problem& problem, const DeviceInfo& device) {
+std::vector<Config> wgmma_candidates(const Problem& problem, const DeviceInfo& device,
+                                     bool (*is_offered)(const WgmmaChoice&)) {
   constexpr cuda::ClusterShape kClusters[] = {{1, 1, 1}, {2, 1, 1}, {1, 2, 1}, {1, 1, 2}, {2, 1, 2},
                                               {1, 1, 3}, {1, 1, 4}, {1, 1, 6}, {1, 1, 8}};
   std::vector<std::pair<double, WgmmaChoice>> costed;
@@ -84,6 +85,7 @@ std::vector<Config> wgmma_candidates(const Problem& problem, const DeviceInfo& d
     for (const cuda::ClusterShape& cluster : kClusters) {
       for (int resident = kWgmmaTiles[tile].resident; resident >= 1; --resident) {
         const WgmmaChoice choice{tile, cluster, resident};
+        if (is_offered && !is_offered(choice)) continue;
         if (!is_worth_costing(choice, problem, device)) continue;
         costed.emplace_back(wgmma_cost(choice, problem, device).total(), choice);
       }

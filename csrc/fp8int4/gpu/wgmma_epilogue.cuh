@@ -75,7 +75,7 @@ class Epilogue {
 
   __device__ ChannelTerms terms(int channel) const {
     float2 scale = {1, 1}, bias = {0, 0};
-    if constexpr (S::kGroupsize == 0) {
+    if (S::kGroupsize == 0 && out_.channel_scale) {
       scale = cuda::load_shared_pair(scales(), channel, out_.scale_dtype);
     }
     if (out_.bias) bias = cuda::load_shared_pair(biases(), channel, out_.bias_dtype);

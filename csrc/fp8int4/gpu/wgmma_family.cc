@@ -2,9 +2,9 @@
 #include <algorithm>
 
 #include "cuda/launch.h"
-#include "cuda/planning.h"
 #include "fp8int4/gpu/group_sums.h"
 #include "fp8int4/gpu/wgmma_cost.h"
+#include "fp8int4/gpu/wgmma_launch.h"
 
 namespace paddle_tune::fp8int4 {
 namespace {
@@ -39,61 +39,16 @@ const void* kernel_of(const WgmmaChoice& choice, const Problem& problem) {
   }
 }
 
-void make_tensor_maps(const WgmmaChoice& choice, const Args& args, WgmmaParams& p) {
+void launch_gemm(const WgmmaChoice& choice, const Args& args, const DeviceInfo& device,
+                 Stream stream) {
   const WgmmaTile& tile = choice.shape();
   const Problem& problem = args.problem;
-  const int slice_tokens = tile.tokens / choice.cluster.n;
-  p.x = cuda::make_tensor_map({args.x, 1, problem.k, problem.m}, 128, slice_tokens, true);
+  WgmmaParams p = params_of(choice, args, device);
   // A strip of 16 channels has 8 bytes for each value of K.
   p.weight =
       cuda::make_tensor_map({args.weight, 8, problem.k, problem.n / kAtomSize}, tile.stage_depth(),
                             tile.channels() / kAtomSize / choice.cluster.m, false);
-  if (!choice.splits() && !tile.is_narrow()) {
-    p.out = cuda::make_tensor_map({args.out, 2, problem.n, problem.m}, 64, tile.box_tokens(), true);
-  }
-  if (!problem.groupsize) return;
-  const auto group_map = [&](const void* data, int groups) {
-    return cuda::make_tensor_map(
-        {data, size_of(args.scale_dtype), problem.n, ceil_div(problem.k, problem.groupsize)},
-        tile.channels(), groups, false);
-  };
-  const int stage_groups = tile.stage_depth() / problem.groupsize;
-  p.scale = group_map(args.scale, stage_groups);
-  if (!problem.zero_points) return;
-  p.zero_points = group_map(
-      args.zero_points, tile.is_narrow() ? stage_groups : groups_per_zero_stage(args.scale_dtype));
-  if (tile.is_narrow()) return;
-  p.group_sums = cuda::make_tensor_map(
-      {args.workspace, 1, group_sums_row_bytes(problem.k, problem.groupsize, args.scale_dtype),
-       problem.m},
-      128, slice_tokens, true);
-}
-
-void launch_gemm(const WgmmaChoice& choice, const Args& args, const DeviceInfo& device,
-                 Stream stream) {
-  const WgmmaTile& tile = choice.shape();
-  const WgmmaPlan plan = plan_of(choice, args.problem, device);
-  WgmmaParams p = {};
-  make_tensor_maps(choice, args, p);
-  p.output = output_of(args);
-  p.shared = plan.shared;
-  p.raster = plan.raster;
-  p.cluster = choice.cluster;
-  p.split_run = cuda::split_run(tile.tokens, choice.cluster.k);
-  p.clusters = plan.clusters;
-  p.stages = plan.stages;
-  p.depth_stages = cuda::Shares::of(plan.depth_stages, choice.cluster.k);
-  p.zero_stages =
-      cuda::Shares::of(zero_stages(choice, args.problem, args.scale_dtype), choice.cluster.k);
-  p.stages_per_promotion = promotion_depth(args.problem, args.out_dtype) / tile.stage_depth();
-
-  p.prefetch = cuda::plan_prefetch(plan.raster, choice.cluster, plan.depth_stages,
-                                   tile.weight_bytes(), choice.resident, device);
-  p.weights_read_once = plan.raster.tiles_m == 1;
-  const int64_t blocks = int64_t{plan.clusters} * choice.cluster.blocks();
-  cuda::launch_kernel(kernel_of(choice, args.problem), &p,
-                      {blocks, tile.threads(), plan.shared.total, choice.cluster.blocks()}, device,
-                      stream);
+  launch_wgmma(kernel_of(choice, problem), choice, p, device, stream);
 }
 
 class WgmmaFamily : public Family {
@@ -107,11 +62,7 @@ class WgmmaFamily : public Family {
 
   std::string why_unusable(const Config& config, const Problem& problem,
                            const DeviceInfo& device) const override {
-    const std::string unknown =
-        cuda::why_unknown_field(config, {"tile_n", "tile_m", "groups_n", "groups_k", "split_k",
-                                         "cluster_n", "cluster_m", "resident"});
-    return unknown.empty() ? fp8int4::why_unusable(WgmmaChoice::of(config), problem, device)
-                           : unknown;
+    return why_config_unusable(config, problem, device);
   }
 
   Cost cost(const Config& config, const Problem& problem, const DeviceInfo& device) const override {

@@ -17,6 +17,7 @@
 #include <utility>
 
 #include "fp8int4/gpu/wgmma_epilogue.cuh"
+#include "fp8int4/gpu/wgmma_int4.cuh"
 #include "fp8int4/gpu/wgmma_producer.cuh"
 
 namespace paddle_tune::fp8int4 {
@@ -85,9 +86,9 @@ const void* wgmma_instance(bool zero_points) {
   if constexpr (kTile.serves(kGroupsize, false)) {
     if constexpr (kGroupsize > 0 && kTile.is_narrow() && kTile.serves(kGroupsize, true)) {
       if (zero_points)
-        return reinterpret_cast<void*>(wgmma_kernel<Shape<kIndex, kGroupsize, true>>);
+        return reinterpret_cast<void*>(wgmma_kernel<Shape<kIndex, kGroupsize, true, PackedInt4>>);
     }
-    return reinterpret_cast<void*>(wgmma_kernel<Shape<kIndex, kGroupsize, false>>);
+    return reinterpret_cast<void*>(wgmma_kernel<Shape<kIndex, kGroupsize, false, PackedInt4>>);
   }
   return nullptr;
 }

@@ -30,10 +30,6 @@ struct StageView {
         lane_weights(base + S::kXBytes + me.weights_offset),
         x(cuda::describe_tile(base)) {}
 
-  __device__ void load_unit(uint32_t (&words)[4], int block, int k) const {
-    cuda::load_matrices(words, lane_weights + block * cuda::kWarpgroupWarps * S::kStripBytes +
-                                   k / kUnitDepth * kUnitBytes);
-  }
   __device__ uint64_t x_at(int k) const {
     const int within = k % cuda::kSwizzleBytes;
     return cuda::advance_tile(x, (k - within) * S::kTokens + within);
@@ -71,14 +67,15 @@ struct TopHalves {
   }
 };
 
-// Multiplies a run of stages, at least one, into `sums`. Each unit is decoded while the one before
-// is multiplied.
+// Multiplies a run of stages, at least one, into `sums`. Given the registers, each unit is decoded
+// while the one before is multiplied.
 template <class S, int kSign = 1>
 __device__ __forceinline__ void multiply_stages(const Block& block, const Consumer<S>& me,
                                                 cuda::Pipeline& pipeline, int stages,
                                                 bool accumulate, Totals<S>& sums) {
   constexpr int kUnits = S::kDepth / kUnitDepth * S::kBlocks;
-  uint32_t a[2][2][4];
+  constexpr int kInFlight = S::kOverlapsDecode ? 2 : 1;
+  uint32_t a[kInFlight][2][4];
   int previous = 0;
   const auto release = [&](int stage, bool condition) {
     if constexpr (S::kFillsRegisters) return pipeline.release_from_scratch(stage, condition);
@@ -87,22 +84,26 @@ __device__ __forceinline__ void multiply_stages(const Block& block, const Consum
 #pragma unroll 1
   for (int i = 0; i < stages; ++i, pipeline.advance(S::kGroupsK)) {
     const StageView<S> stage(block, me, pipeline.stage());
-    uint32_t words[4];
+    Unit<S> weights;
     pipeline.wait_until_full();
-    stage.load_unit(words, 0, 0);
+    weights.load(stage.lane_weights, 0, 0);
 #pragma unroll
     for (int unit = 0; unit < kUnits; ++unit) {
       const int b = unit % S::kBlocks, k = unit / S::kBlocks * kUnitDepth, next = unit + 1;
-      auto& steps = a[unit % 2];
-      cuda::wgmma_wait<1>();
-      decode_step(words[0], words[1], steps[0]);
-      decode_step(words[2], words[3], steps[1]);
+      auto& steps = a[unit % kInFlight];
+      cuda::wgmma_wait<kInFlight - 1>();
+      weights.decode(block.p, 0, steps[0]);
+      weights.decode(block.p, 1, steps[1]);
       cuda::pin(steps[0]);
       cuda::pin(steps[1]);
-      if (next < kUnits) stage.load_unit(words, next % S::kBlocks, next / S::kBlocks * kUnitDepth);
+      if (next < kUnits) {
+        weights.load(stage.lane_weights, next % S::kBlocks, next / S::kBlocks * kUnitDepth);
+      }
       cuda::wgmma_fence();
-      cuda::wgmma<kSign>(sums[b], steps[0], stage.x_at(k), k > 0 || accumulate || i > 0);
-      cuda::wgmma<kSign>(sums[b], steps[1], stage.x_at(k + cuda::kWgmmaDepth), true);
+      S::Weights::template multiply<kSign>(sums[b], steps[0], stage.x_at(k),
+                                           k > 0 || accumulate || i > 0);
+      S::Weights::template multiply<kSign>(sums[b], steps[1], stage.x_at(k + cuda::kWgmmaDepth),
+                                           true);
       cuda::wgmma_commit();
       if (unit == 1) release(previous, i > 0);
     }
@@ -181,10 +182,10 @@ __device__ __forceinline__ void multiply_in_groups(const Block& block, const Con
   const int channel = me.channel(0);
   float sums[S::kSums] = {}, x_sums[S::kSums] = {};
   const uint64_t ones = cuda::describe_constant_tile(block.shared + block.p.shared.ones);
-  uint32_t words[2][4];
+  Unit<S> units[2];
   const auto load_span = [&](const StageView<S>& stage, int span) {
-    stage.load_unit(words[0], span % S::kBlocks, span / S::kBlocks * kSpan);
-    stage.load_unit(words[1], span % S::kBlocks, span / S::kBlocks * kSpan + kUnitDepth);
+    units[0].load(stage.lane_weights, span % S::kBlocks, span / S::kBlocks * kSpan);
+    units[1].load(stage.lane_weights, span % S::kBlocks, span / S::kBlocks * kSpan + kUnitDepth);
   };
   const auto open_stage = [&] {
     pipeline.wait_until_full();
@@ -202,7 +203,7 @@ __device__ __forceinline__ void multiply_in_groups(const Block& block, const Con
       uint32_t a[4][4];
 #pragma unroll
       for (int step = 0; step < 4; ++step) {
-        decode_step(words[step / 2][step % 2 * 2], words[step / 2][step % 2 * 2 + 1], a[step]);
+        units[step / 2].decode(block.p, step % 2, a[step]);
         cuda::pin(a[step]);
       }
 #pragma unroll
@@ -310,8 +311,11 @@ __device__ __forceinline__ void multiply_tile(const Block& block, const Consumer
   const int depth =
       S::kCanSplit ? block.p.depth_stages.count(block.rank_k) : block.p.depth_stages.each;
   clear<S>(totals);
-  // Overlapping the decode takes more registers than the most crowded tiles have.
-  if constexpr (S::kGroupsize == 0 && S::kConsumerRegisters >= 64) {
+  if constexpr (!S::Weights::kNeedsPromotion) {
+#pragma unroll
+    for (auto& block_totals : totals) cuda::pin(block_totals);
+    if (my_turns(depth) > 0) multiply_stages<S>(block, me, pipeline, my_turns(depth), true, totals);
+  } else if constexpr (S::kGroupsize == 0 && S::kOverlapsDecode) {
     if constexpr (S::kTwoSetsFit) {
       multiply_in_swings<S>(block, me, pipeline, my_turns(depth), totals);
     } else {

@@ -36,6 +36,7 @@ struct WgmmaParams {
   int stages_per_promotion;   // Per channel only.
   cuda::Prefetch prefetch;
   bool weights_read_once;
+  bool weights_are_unsigned;  // For formats that have the choice.
 };
 
 }  // namespace paddle_tune::fp8int4

@@ -97,6 +97,14 @@ std::string why_unusable(const WgmmaChoice& choice, const Problem& problem,
   return {};
 }
 
+std::string why_config_unusable(const Config& config, const Problem& problem,
+                                const DeviceInfo& device) {
+  const std::string unknown =
+      cuda::why_unknown_field(config, {"tile_n", "tile_m", "groups_n", "groups_k", "split_k",
+                                       "cluster_n", "cluster_m", "resident"});
+  return unknown.empty() ? why_unusable(WgmmaChoice::of(config), problem, device) : unknown;
+}
+
 int zero_stages(const WgmmaChoice& choice, const Problem& problem, DType zero_points) {
   if (!problem.zero_points || choice.shape().is_narrow()) return 0;
   return ceil_div(problem.k, problem.groupsize * groups_per_zero_stage(zero_points));

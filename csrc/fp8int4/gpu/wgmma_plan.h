@@ -38,6 +38,9 @@ constexpr int promotion_depth(const Problem& problem, DType out_dtype) {
 // Empty if the choice can run the problem at any M.
 std::string why_unusable(const WgmmaChoice& choice, const Problem& problem,
                          const DeviceInfo& device);
+// Likewise, and if the config has no other fields.
+std::string why_config_unusable(const Config& config, const Problem& problem,
+                                const DeviceInfo& device);
 
 // The stages that follow those of K, to add zero points of this dtype.
 int zero_stages(const WgmmaChoice& choice, const Problem& problem, DType zero_points);

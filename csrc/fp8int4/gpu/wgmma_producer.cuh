@@ -7,14 +7,16 @@
 namespace paddle_tune::fp8int4 {
 
 template <class S>
-__device__ __forceinline__ void prefetch_weights(const Block& block, TileOrigin origin, int strip) {
+__device__ __forceinline__ void prefetch_weights(const Block& block, TileOrigin origin) {
   const WgmmaParams& p = block.p;
   if (origin.token >= S::kTokens * p.cluster.m) return;  // The first row of tiles fetches for all.
   const int first = p.depth_stages.first(block.rank_k), count = p.depth_stages.count(block.rank_k);
   cuda::prefetch_until(block.barriers().started(), count, p.prefetch, [&](int i) {
     const int stage = first + i;
     const cuda::Coordinates groups{origin.channel, stage * S::kStageGroups};
-    cuda::prefetch_box(p.weight, {stage * S::kDepth, strip});
+    S::Weights::template for_each_box<S>(
+        block, stage, origin.channel,
+        [&](int, cuda::Coordinates at) { cuda::prefetch_box(p.weight, at); });
     if constexpr (S::kGroupsize > 0) cuda::prefetch_box(p.scale, groups);
     if constexpr (S::kInlineZeros) cuda::prefetch_box(p.zero_points, groups);
   });
@@ -24,7 +26,6 @@ template <class S>
 __device__ __forceinline__ void produce(const Block& block) {
   const WgmmaParams& p = block.p;
   const int slice_token = block.slice_along_n(S::kTokens);
-  const int slice_strip = block.slice_along_m(S::kChannels / kAtomSize);
   const uint16_t x_blocks = block.blocks_along_n(), weight_blocks = block.blocks_along_m();
   const int first = S::kCanSplit ? p.depth_stages.first(block.rank_k) : 0;
   const int end = S::kCanSplit ? p.depth_stages.first(block.rank_k + 1) : p.depth_stages.each;
@@ -41,7 +42,7 @@ __device__ __forceinline__ void produce(const Block& block) {
   };
   TileOrigin origin = find_origin();
 
-  prefetch_weights<S>(block, origin, origin.channel / kAtomSize + slice_strip);
+  prefetch_weights<S>(block, origin);
   cuda::wait_for_previous_kernel();
   cuda::let_next_kernel_start();
   while (true) {
@@ -53,9 +54,10 @@ __device__ __forceinline__ void produce(const Block& block) {
       pipeline.wait_until_empty();
       cuda::in_one_lane([&] {
         cuda::arrive_expecting(full, stage_bytes);
-        cuda::load_box(weights + slice_strip * S::kStripBytes, p.weight,
-                       {i * S::kDepth, origin.channel / kAtomSize + slice_strip}, full,
-                       weight_blocks, eviction);
+        S::Weights::template for_each_box<S>(
+            block, i, origin.channel, [&](int offset, cuda::Coordinates at) {
+              cuda::load_box(weights + offset, p.weight, at, full, weight_blocks, eviction);
+            });
 #pragma unroll
         for (int k = 0; k < S::kDepth; k += cuda::kSwizzleBytes) {
           cuda::load_box(x + k * S::kTokens + x_offset, p.x, {i * S::kDepth + k, token}, full,
