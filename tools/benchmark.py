@@ -16,7 +16,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", type=Path, metavar="FILE", help="write every row here")
     parser.add_argument("--configs", type=Path, metavar="FILE", help="op-config file to use")
-    parser.add_argument("--op", nargs="+", choices=["fp8int4", "fp8_block"], help="only these")
+    parser.add_argument("--op", nargs="+", choices=cases.OPS, help="only these")
     parser.add_argument("--variant", nargs="+", choices=cases.VARIANTS, help="only these")
     parser.add_argument("--m", nargs="+", type=int, help="only rows with these M")
     parser.add_argument("--no-second-set", action="store_true", help="only the layer set")

@@ -1,6 +1,7 @@
 """The cells that the benchmark times."""
 
 from collections.abc import Iterator
+from itertools import chain, product
 from typing import NamedTuple
 
 LAYER_SET = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]  # Llama-3.1-8B
@@ -17,7 +18,14 @@ GROUPS_AND_ROWS = {
     "masked_skewed": [(32, 32)],
     "masked_hint128": [(32, 4)],
 }
-VARIANTS = [*INT4_VARIANTS, *GROUPS_AND_ROWS]
+
+# A variant that ends in _t has its weights as the transposed view of [N,K].
+SIXTEEN_BIT_VARIANTS = ["mixed_mm", "mixed_mm_t", "matmul", "matmul_t"]
+GATHER_VARIANTS = ["gather_int32", "gather_int64"]
+GATHERED_ROWS, GATHERED_SHAPES = 32768, [(2048, 1), (7168, 1), (8192, 1)]  # N is a row's bytes.
+
+OPS = ["fp8int4", "fp8_block", "mixed_mm", "matmul", "gather_rows"]
+VARIANTS = [*INT4_VARIANTS, *GROUPS_AND_ROWS, *SIXTEEN_BIT_VARIANTS, *GATHER_VARIANTS]
 
 
 class Case(NamedTuple):
@@ -38,3 +46,8 @@ def all_cases() -> Iterator[Case]:
     for n, k in EXPERT_SHAPES:
         for variant, sizes in GROUPS_AND_ROWS.items():
             yield from (Case("fp8_block", variant, m, n, k, groups) for groups, m in sizes)
+    for (n, k), variant in product(LAYER_SET, SIXTEEN_BIT_VARIANTS):
+        op = variant.removesuffix("_t")
+        yield from (Case(op, variant, m, n, k) for m in chain(*REGIMES.values()))
+    for (n, k), variant in product(GATHERED_SHAPES, GATHER_VARIANTS):
+        yield Case("gather_rows", variant, GATHERED_ROWS, n, k)

@@ -7,12 +7,20 @@ from pathlib import Path
 import torch
 
 import paddle_tune
-from benchmarking import fp8_block, fp8int4, timing
+from benchmarking import fp8_block, fp8int4, gather, sixteen_bit, timing
 from benchmarking.cases import Case
 from benchmarking.summary import Row
 from paddle_tune import _core
 from paddle_tune.store.cell import Cell
 from paddle_tune.tuning import tune
+
+_CONTENDERS = {
+    "fp8int4": fp8int4,
+    "fp8_block": fp8_block,
+    "mixed_mm": sixteen_bit,
+    "matmul": sixteen_bit,
+    "gather_rows": gather,
+}
 
 
 def device_name() -> str:
@@ -22,11 +30,11 @@ def device_name() -> str:
 
 
 def _cell_of(case: Case) -> Cell:
-    return fp8int4.cell_of(case) if case.op == "fp8int4" else fp8_block.cell_of(case)
+    return _CONTENDERS[case.op].cell_of(case)
 
 
 def _row_of(case: Case) -> Row:
-    trial = fp8int4.Trial(case) if case.op == "fp8int4" else fp8_block.Trial(case)
+    trial = _CONTENDERS[case.op].Trial(case)
     cell = _cell_of(case)
     tuned = _core.table_config(*cell, 0)
     if tuned is None:

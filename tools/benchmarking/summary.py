@@ -29,6 +29,8 @@ RIVALS = {
     "cuBLASLt fp8": ["cublaslt_fp8"],
     "Humming": ["humming"],
     "DeepGEMM": ["deepgemm"],
+    "cuBLAS bfloat16": ["cublas_bf16"],
+    "copy": ["memcpy", "copy_kernel"],
     "read floor": ["read_floor"],
     "untuned": ["paddle_tune_untuned"],
 }
@@ -67,7 +69,7 @@ def _table(title: str, selections: dict[str, list[Row]]) -> str:
     for label, rows in selections.items():
         ratios = [speedups(rows, rivals) for rivals in columns.values()]
         lines.append(
-            [label, *(f"{geometric_mean(r):.2f} ({min(r):.2f})" if r else "" for r in ratios)]
+            [label, *(f"{geometric_mean(r):.3f} ({min(r):.2f})" if r else "" for r in ratios)]
         )
     return "\n".join(f"| {' | '.join(line)} |" for line in lines) if selections else ""
 
@@ -87,14 +89,20 @@ def _zero_point_cost(rows: list[Row]) -> str:
 def tables(results: Results) -> str:
     rows = results["rows"]
     sections = [f"Speed-up of paddle_tune on {results['device']}: geometric mean (worst cell)."]
-    for title, shapes in ("layer set", cases.LAYER_SET), ("second set", cases.SECOND_SET):
+    for title, variants, shapes in (
+        ("layer set", cases.INT4_VARIANTS, cases.LAYER_SET),
+        ("second set", cases.INT4_VARIANTS, cases.SECOND_SET),
+        ("bfloat16 activations", cases.SIXTEEN_BIT_VARIANTS, cases.LAYER_SET),
+    ):
         selections = {
             f"{variant}, {regime}": select(rows, variant, shapes, sizes)
-            for variant in cases.INT4_VARIANTS
+            for variant in variants
             for regime, sizes in cases.REGIMES.items()
         }
         sections.append(_table(title, selections))
     sections.append(_zero_point_cost(rows))
     layouts = {name: select(rows, name, cases.EXPERT_SHAPES) for name in cases.GROUPS_AND_ROWS}
     sections.append(_table("fp8 block", layouts))
+    gathers = {name: select(rows, name, cases.GATHERED_SHAPES) for name in cases.GATHER_VARIANTS}
+    sections.append(_table("gather_rows", gathers))
     return "\n\n".join(filter(None, sections))

@@ -1,0 +1,49 @@
+"""The contenders of the gather_rows rows. N is the bytes of a row."""
+
+import torch
+
+from benchmarking import timing
+from benchmarking.cases import Case
+from benchmarking.timing import Contender
+from paddle_tune import _core
+from paddle_tune.store.cell import Cell
+
+COPIES = 8  # Sets of indices. No two share a row, so none finds its rows in L2.
+
+
+def _index_dtype(case: Case) -> str:
+    return case.variant.removeprefix("gather_")
+
+
+def cell_of(case: Case) -> Cell:
+    return Cell(_core.gather_rows_op(_index_dtype(case)), _core.bucket(case.m), case.n, case.k)
+
+
+class Trial:
+    def __init__(self, case: Case) -> None:
+        self.x = torch.randn(COPIES * case.m, case.n // 2, device="cuda", dtype=torch.bfloat16)
+        self.out = torch.empty_like(self.x[: case.m])
+        dtype = getattr(torch, _index_dtype(case))
+        self.indices = torch.randperm(len(self.x), device="cuda", dtype=dtype).chunk(COPIES)
+
+    def ours(self, config: str | None) -> Contender:
+        def call(copy: int) -> None:
+            index = self.indices[copy]
+            _core.gather_rows(self.x, index, self.out, config=config, stream=timing.stream())
+
+        def differing() -> float:
+            return float((self.out != self.x[self.indices[0]]).sum())
+
+        return Contender(call, COPIES, differing, 0)
+
+    def peers(self) -> dict[str, Contender]:
+        parts = self.x.chunk(COPIES)
+        return {
+            "memcpy": Contender(lambda copy: self.out.copy_(parts[copy]), COPIES, None),
+            "copy_kernel": Contender(
+                lambda copy: torch.neg(parts[copy], out=self.out), COPIES, None
+            ),
+        }
+
+    def time(self, contenders: dict[str, Contender]) -> dict[str, float]:
+        return timing.microseconds(contenders)

@@ -1,0 +1,84 @@
+"""The contenders of the rows with bfloat16 activations: matmul and mixed_mm."""
+
+from functools import lru_cache
+from typing import Any
+
+import torch
+
+from benchmarking import timing
+from benchmarking.cases import Case
+from benchmarking.timing import Contender
+from paddle_tune import _core
+from paddle_tune.store.cell import Cell
+
+
+def _is_transposed(case: Case) -> bool:
+    return case.variant.endswith("_t")
+
+
+def cell_of(case: Case) -> Cell:
+    name_of = _core.mixed_mm_op if case.op == "mixed_mm" else _core.matmul_op
+    return Cell(name_of("bfloat16", _is_transposed(case)), _core.bucket(case.m), case.n, case.k)
+
+
+@lru_cache(2)
+def _weights(n: int, k: int, transposed: bool, dtype: torch.dtype) -> list[Any]:
+    """Copies, each [K,N] by shape."""
+    shape = (n, k) if transposed else (k, n)
+    if dtype == torch.int8:
+        stored = torch.randint(-128, 128, shape, device="cuda", dtype=dtype)
+    else:
+        stored = torch.randn(shape, device="cuda", dtype=dtype)
+    return [copy.T if transposed else copy for (copy,) in timing.copies_of(stored)]
+
+
+class Trial:
+    def __init__(self, case: Case) -> None:
+        self.case = case
+        self.a = torch.randn(case.m, case.k, device="cuda", dtype=torch.bfloat16)
+        self.out = torch.empty(case.m, case.n, device="cuda", dtype=torch.bfloat16)
+        self.rows, self.columns = timing.sample(case.m), timing.sample(case.n)
+
+    def _copies(self, dtype: torch.dtype) -> list[Any]:
+        return _weights(self.case.n, self.case.k, _is_transposed(self.case), dtype)
+
+    def _error(self, b: torch.Tensor, scale: Any = 1.0) -> float:
+        expected = self.a[self.rows].double() @ b[:, self.columns].double() * scale
+        return timing.relative_error(self.out[self.rows][:, self.columns], expected)
+
+    def ours(self, config: str | None) -> Contender:
+        return self._mixed_mm(config) if self.case.op == "mixed_mm" else self._matmul(config)
+
+    def _mixed_mm(self, config: str | None) -> Contender:
+        copies = self._copies(torch.int8)
+        scale = (0.01 + 0.02 * torch.rand(self.case.n, device="cuda")).bfloat16()
+
+        def call(copy: int) -> None:
+            _core.mixed_mm(
+                self.a, copies[copy], self.out, scale=scale, config=config, stream=timing.stream()
+            )
+
+        return Contender(call, len(copies), lambda: self._error(copies[0], scale[self.columns]))
+
+    def _matmul(self, config: str | None) -> Contender:
+        copies = self._copies(torch.bfloat16)
+        workspace = torch.empty(32 << 20, dtype=torch.int8, device="cuda")
+
+        def call(copy: int) -> None:
+            options: dict[str, Any] = {"config": config, "workspace": workspace}
+            _core.matmul(self.a, copies[copy], self.out, stream=timing.stream(), **options)
+
+        return Contender(call, len(copies), lambda: self._error(copies[0]))
+
+    def peers(self) -> dict[str, Contender]:
+        copies = self._copies(torch.bfloat16)
+        cublas = Contender(
+            lambda copy: torch.mm(self.a, copies[copy], out=self.out),
+            len(copies),
+            lambda: self._error(copies[0]),
+            timing.FAST_ERROR_BOUND,
+        )
+        return {"cublas_bf16": cublas}
+
+    def time(self, contenders: dict[str, Contender]) -> dict[str, float]:
+        return timing.microseconds(contenders)
