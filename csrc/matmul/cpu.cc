@@ -1,5 +1,7 @@
 // matmul and addmm on the CPU, always in full float32. The shared GEMM takes whole vectors of K
 // and whole sets of columns, so ragged edges are padded with zeros as they are loaded.
+#include <type_traits>
+
 #include "core/cpu/floats.h"
 #include "core/cpu/gemm.h"
 #include "core/cpu/threads.h"
@@ -30,6 +32,7 @@ struct CpuOperands {
   template <class Element>
   void load_across_k(int64_t column, int columns, int64_t k, int count, float* values) const {
     const int64_t n = args.problem.n;
+    const DType dtype = std::is_same_v<Element, float> ? DType::kFloat32 : args.problem.dtype;
     const int depth = real_depth(k, count);
     Element gathered[kColumnsAtOnce][cpu::kLargestTileK];
     const Element* const first = static_cast<const Element*>(args.b) + k * n + column;
@@ -37,7 +40,7 @@ struct CpuOperands {
       for (int c = 0; c < columns; ++c) gathered[c][i] = first[i * n + c];
     }
     for (int c = 0; c < columns; ++c, values += count) {
-      cpu::load_floats(gathered[c], args.problem.dtype, 0, depth, values);
+      cpu::load_floats(gathered[c], dtype, 0, depth, values);
       std::fill(values + depth, values + count, 0.0f);
     }
   }

@@ -71,15 +71,6 @@ struct Op {
 
 const SearchSpace::Registration registration(Dispatcher<Op>::search_space);
 
-bool is_transposed(const Tensor& b) {
-  const int64_t k = b.shape[0], n = b.shape[1];
-  // One column is dense either way, and goes by the stride that its maker gave it.
-  if (b.is_contiguous()) return n == 1 && k > 1 && b.stride(1) == k;
-  if (b.stride(0) == 1 && b.stride(1) == k) return true;
-  fail("b has shape ", b.shape, " and strides ", b.strides,
-       ", but must be contiguous, or the transposed view of a contiguous [N, K]; pass a copy");
-}
-
 Bias kind_of(const std::optional<Tensor>& bias) {
   if (!bias) return Bias::kNone;
   return bias->shape.rank() == 1 ? Bias::kRow : Bias::kFull;
@@ -94,8 +85,7 @@ void check_dtypes(const Operands& operands, const Tensor& out) {
 }
 
 void check_placement(const Operands& operands, const Tensor& out) {
-  // Only b's device: a Placement would ask b itself to be row-major and aligned for vectors.
-  const Placement placement("b", {nullptr, operands.b.dtype, {0}, {}, operands.b.device});
+  const Placement placement("b", operands.b.device);
   placement.check_strided("b", operands.b);
   placement.check_dense("a", operands.a);
   if (operands.bias) placement.check_dense("bias", *operands.bias);
@@ -105,20 +95,9 @@ void check_placement(const Operands& operands, const Tensor& out) {
 }  // namespace
 
 Shape output_shape(const Operands& operands) {
-  const Shape &a = operands.a.shape, &b = operands.b.shape;
-  if (a.rank() == 0) fail("a has shape [], but must be [..., K]");
-  check_rank("b", b, 2, "[K, N]");
-  const Shape tokens = a.without_last();
-  const int64_t k = b[0], n = b[1];
-  if (!a.matches(tokens.with_last(k))) {
-    fail("a has shape ", a, ", but must be [..., K] with K=", k, ", since b is [K, N] = ", b);
-  }
-  if (k == 0 || k > kLargestSize || n > kLargestSize) {
-    fail("b is [K, N] = ", b, ", but K must be at least 1, and both at most ", kLargestSize);
-  }
-  check_rows(tokens.elements(), "a");
-
-  const Shape out = tokens.with_last(n);
+  const Shape out = product_shape(operands.a.shape, operands.b.shape);
+  if (operands.b.shape[0] == 0) fail("K=0 (from b) is empty, but must be at least 1");
+  const int64_t n = out.back();
   if (operands.bias && !operands.bias->shape.matches({n}) && !operands.bias->shape.matches(out)) {
     fail("bias has shape ", operands.bias->shape, ", but must be [N] = ", Shape{n},
          " or [..., N] = ", out);
@@ -129,7 +108,7 @@ Shape output_shape(const Operands& operands) {
 void gemm(const Operands& operands, const Tensor& out, const CallOptions& options) {
   check_dtypes(operands, out);
   check_shape("out", out.shape, output_shape(operands), "[..., N]");
-  const bool transposed = is_transposed(operands.b);
+  const bool transposed = is_transposed("b", operands.b);
   if (out.shape.elements() == 0) return;
   check_placement(operands, out);
 
