@@ -3,11 +3,12 @@
 import argparse
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
 from paddle_tune.errors import InputError, excerpt
-from paddle_tune.store.cell import LADDER, LARGEST_SIZE, bucket
+from paddle_tune.models.presets import PRESETS
+from paddle_tune.store.cell import LADDER, LARGEST_SIZE, Reach, bucket
 
 
 class Parser(argparse.ArgumentParser):
@@ -60,6 +61,19 @@ def add_list(parser: Any, *flags: str, item: Any = positive_int, **options: Any)
     parser.add_argument(*flags, nargs="+", action=Collect, **options)
 
 
+def add_choices(
+    parser: argparse.ArgumentParser, flag: str, choices: Sequence[str], help: str
+) -> None:
+    """Adds a list of some of these words."""
+
+    def choice(text: str) -> str:
+        if text not in choices:
+            raise ValueError(f"{excerpt(text)} is not one of {', '.join(choices)}")
+        return text
+
+    add_list(parser, flag, item=choice, metavar="|".join(choices), help=help)
+
+
 def add_rung_arguments(parser: argparse.ArgumentParser) -> None:
     add_list(parser, "--m", metavar="M", help="only the buckets of these row counts")
     parser.add_argument("--m-min", type=positive_int, metavar="A", help="start at A's bucket")
@@ -78,10 +92,31 @@ def rungs_of(args: argparse.Namespace) -> list[int] | None:
     return [m for m in LADDER if bucket(first) <= m <= bucket(last)]
 
 
-def add_model_arguments(parser: argparse.ArgumentParser, *, required: bool = False) -> None:
+def add_reach_arguments(parser: argparse.ArgumentParser) -> None:
+    for flag, rows, default in (
+        ("--max-tokens", "pretuned layers", Reach().tokens),
+        ("--max-reqs", "logits", Reach().requests),
+    ):
+        text = f"the largest M of {rows} (default: {default})"
+        parser.add_argument(flag, type=positive_int, metavar="M", help=text)
+
+
+def reach_of(args: argparse.Namespace) -> Reach:
+    """--m and --m-max may go past the default of --max-tokens."""
+    tokens = args.max_tokens or max(args.m or [args.m_max or Reach().tokens])
+    return Reach(tokens, args.max_reqs or Reach().requests)
+
+
+def add_model_arguments(
+    parser: argparse.ArgumentParser, *, required: bool = False, presets: bool = False
+) -> None:
     """--model, --tp and --ep. Each is None when it is not given."""
+    names = f", or one of {', '.join(PRESETS)}" if presets else ""
     parser.add_argument(
-        "--model", required=required, metavar="PATH", help="a model's folder or its config.json"
+        "--model",
+        required=required,
+        metavar="NAME|PATH" if presets else "PATH",
+        help=f"a model's folder or its config.json{names}",
     )
     parser.add_argument(
         "--tp",

@@ -38,10 +38,10 @@ from paddle_tune.tuning.session import (
 _ALL_GPUS = "all"
 
 
-def add_tuning_arguments(parser: argparse.ArgumentParser) -> None:
+def add_tuning_arguments(parser: argparse.ArgumentParser, presets: bool = False) -> None:
     add_list(parser, "--n", metavar="N", help="output features of each layer")
     add_list(parser, "--k", metavar="K", help="input features of each layer, paired with --n")
-    add_model_arguments(parser)
+    add_model_arguments(parser, presets=presets)
     parser.add_argument(
         "--from-misses", metavar="FILE", help="tune the cells that PADDLE_TUNE_MISSES recorded"
     )
@@ -137,15 +137,21 @@ def tune_as_asked(
     shapes: Sequence[Shape],
     owns: Callable[[str], bool],
     dtype: str = "bfloat16",
+    choose: Callable[[list[int] | None, bool], list[Cell]] | None = None,
 ) -> int:
-    """Tunes the shapes, or those cells of the miss list whose op the command `owns`."""
+    """Tunes the shapes, or those cells of the miss list whose op the command `owns`.
+
+    `choose` picks the shapes' cells, given the rungs asked for and whether the device is a CPU.
+    """
     deadline, rungs = deadline_in(args.budget), rungs_of(args)
     _check_placement(args)
     missed = None if args.from_misses is None else _missed_cells(args.from_misses, owns, rungs)
     config_file.read(args.output, missing_ok=True)  # A damaged file stops us before any worker.
 
     def cells_on(cpu: bool) -> list[Cell]:
-        return _cells(shapes, rungs, cpu) if missed is None else missed
+        if missed is not None:
+            return missed
+        return choose(rungs, cpu) if choose else _cells(shapes, rungs, cpu)
 
     if args.dry_run:
         machine = _planned_machine(args)
@@ -175,17 +181,22 @@ def tune_shapes(
 
 def _cells(shapes: Sequence[Shape], rungs: Sequence[int] | None, cpu: bool) -> list[Cell]:
     cells = plan.cells_of(shapes, rungs, cpu)
-    if cpu and rungs is None and cells:
+    if cpu and rungs is None:
+        note_cpu_ladder(cells)
+    return cells
+
+
+def note_cpu_ladder(cells: Sequence[Cell]) -> None:
+    if cells:
         last = max(cell.m for cell in cells)
         notice(f"on the CPU the ladder stops at M={last} or sooner; --m-max goes further")
-    return cells
 
 
 def _missed_cells(path: str, owns: Callable[[str], bool], rungs: list[int] | None) -> list[Cell]:
     missed = read_misses(path)
     cells = [cell for cell in missed if owns(cell.op)]
     if len(cells) < len(missed):
-        notice(f"leaving {counted(len(missed) - len(cells), 'cell')} to the other tuning command")
+        notice(f"leaving {counted(len(missed) - len(cells), 'cell')} to the other tuning commands")
     plan.checked(Shape(cell.op, cell.n, cell.k) for cell in cells)
     return [cell for cell in cells if rungs is None or cell.m in rungs]
 

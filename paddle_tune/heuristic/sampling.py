@@ -58,8 +58,13 @@ def _log_uniform(rng: random.Random, least: int, most: int, multiple: int) -> in
 
 def _shapes(variant: str, cells_per_shape: int, seed: int, limits: Limits) -> Iterator[list[Cell]]:
     """Without end: the cells of one new (N, K) after another."""
-    has_experts = _core.why_unsupported(variant, SIZE_MULTIPLE, SIZE_MULTIPLE) is not None
-    if has_experts and _core.why_unsupported(f"{variant}.e1", SIZE_MULTIPLE, SIZE_MULTIPLE):
+
+    def takes(op: str, k: int) -> bool:
+        return _core.why_unsupported(op, SIZE_MULTIPLE, k) is None
+
+    has_experts = takes(f"{variant}.e1", SIZE_MULTIPLE)
+    has_k = has_experts or takes(variant, SIZE_MULTIPLE)
+    if not has_k and not takes(variant, 1):
         raise InputError(f"there is no op {variant!r}; `heuristic collect --help` lists them")
     rng, seen, rejections = random.Random(f"{variant} {seed}"), set(), 0
     while rejections < _MOST_REJECTIONS:
@@ -67,7 +72,7 @@ def _shapes(variant: str, cells_per_shape: int, seed: int, limits: Limits) -> It
         sizes = [random_size(rng), random_size(rng)]
         if rng.random() < SHARD_SHARE:
             sizes[rng.randrange(2)] = _log_uniform(rng, SMALLEST_SHARD, SMALLEST_SIZE, 32)
-        n, k = sizes
+        n, k = sizes if has_k else (sizes[0], 1)
         fitting = [] if (n, k) in seen else _fitting_rungs(op, n, k, limits)
         if not fitting:
             rejections += 1

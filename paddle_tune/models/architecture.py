@@ -2,6 +2,7 @@
 
 from paddle_tune.errors import InputError
 from paddle_tune.models.attention import attention_weights
+from paddle_tune.models.biases import has_bias
 from paddle_tune.models.feed_forward import feed_forward_weights
 from paddle_tune.models.fields import Fields
 from paddle_tune.models.sharding import Model, Split, Weight
@@ -32,6 +33,7 @@ def load_model(path: StrPath) -> Model:
             )
     hidden = fields.size("hidden_size", "n_embd", "d_model", "n_embed")
     weights = attention_weights(fields, hidden) + feed_forward_weights(fields, hidden)
+    weights = [it._replace(bias="row") if has_bias(fields, it.name) else it for it in weights]
     vocabulary = Split(fields.size("vocab_size", "padded_vocab_size"), "tokens", rule="pad")
     dtype = fields.get("dtype", "torch_dtype")
     experts_per_token = fields.numbers("num_experts_per_tok", "moe_k", "moe_topk", "moe_top_k")

@@ -8,6 +8,8 @@ from paddle_tune.errors import InputError
 from paddle_tune.store.cell import LARGEST_SIZE, SIZE_MULTIPLE
 
 Kind = Literal["dense", "expert", "lm_head", "router"]
+Bias = Literal["none", "row", "full"]  # A row is [N], and a full one [M,N].
+BIASES: tuple[Bias, ...] = ("none", "row", "full")
 
 _VOCABULARY_MULTIPLE = 64
 _LARGEST_SUGGESTED_TP = 64
@@ -42,6 +44,11 @@ class Weight(NamedTuple):
     k: Side
     kind: Kind = "dense"
     experts: int = 0
+    bias: Bias = "none"
+
+    def fused_bias(self, tp: int) -> Bias:
+        """Ranks that share K add the bias after they have summed their products."""
+        return "none" if tp > 1 and isinstance(self.k, tuple) else self.bias
 
     def splits(self) -> list[Split]:
         return [split for side in (self.n, self.k) if isinstance(side, tuple) for split in side]
@@ -63,7 +70,8 @@ class Layer:
     n: int
     k: int
     experts: int  # On this rank; 0 unless the kind is "expert".
-    problem: str  # Why the ops cannot take it, and the remedy; else empty.
+    problem: str  # Why the quantised GEMMs cannot take it, and the remedy; else empty.
+    biases: tuple[Bias, ...] = ("none",)  # Joined layers may differ.
 
     @property
     def supported(self) -> bool:
@@ -83,10 +91,13 @@ class Model:
         for weight in self.weights:
             n, k = weight.shape(tp if _follows_tp(weight, ep) else 1)
             identity = (weight.kind, n, k, weight.experts // ep)
+            bias = weight.fused_bias(tp)
             if twin := layers.get(identity):
-                layers[identity] = replace(twin, name=f"{twin.name}+{weight.name}")
+                biases = tuple(dict.fromkeys([*twin.biases, bias]))
+                layers[identity] = replace(twin, name=f"{twin.name}+{weight.name}", biases=biases)
             else:
-                layers[identity] = Layer(weight.name, *identity, self._problem(weight, tp, ep))
+                problem = self._problem(weight, tp, ep)
+                layers[identity] = Layer(weight.name, *identity, problem, (bias,))
         return list(layers.values())
 
     def _check(self, tp: int, ep: int) -> None:

@@ -1,19 +1,23 @@
 """Whether a device's entries cover the cells that a model's server will look up."""
 
 from collections.abc import Collection, Sequence
+from itertools import product, starmap
 from typing import NamedTuple
 
 from paddle_tune.errors import InputError
 from paddle_tune.models import Layer
-from paddle_tune.store.cell import Cell
-from paddle_tune.tuning import plan
+from paddle_tune.models.sharding import BIASES
+from paddle_tune.store.cell import Cell, Reach
+from paddle_tune.tuning import plan, pretune_plan
 from paddle_tune.tuning.plan import Shape
+from paddle_tune.tuning.pretune_plan import Recipe, is_pretuned
 
 
 class Requirement(NamedTuple):
     layers: Sequence[Layer]
-    ops: Sequence[str] | None  # Names from `op_shapes`; None for those that the file has.
+    ops: Sequence[str] | None  # Names as in keys; None for those that the file has.
     rungs: Sequence[int] | None  # None for those that tuning walks by default.
+    reach: Reach = Reach()  # Of pretuned ops.
 
 
 class Coverage(NamedTuple):
@@ -24,7 +28,7 @@ class Coverage(NamedTuple):
 
 
 def op_shapes(layers: Sequence[Layer]) -> dict[str, list[Shape]]:
-    """The model's shapes under every op and variant that could serve it."""
+    """The model's shapes under every fp8 op and variant that could serve it."""
     variants = [(-1, False, False), (-1, False, True)]
     variants += [
         (size, zeros, False) for size in plan.GROUPSIZES if size > 0 for zeros in (False, True)
@@ -38,12 +42,16 @@ def op_shapes(layers: Sequence[Layer]) -> dict[str, list[Shape]]:
 
 def measure_coverage(held: Collection[Cell], wanted: Requirement, on_cpu: bool) -> Coverage:
     by_op = op_shapes(wanted.layers)
-    for op in wanted.ops or ():
-        if _op_name(op) not in by_op:
-            raise InputError(f"--op {op} runs no layer of this model; use {', '.join(by_op)}")
     cells = {op: _cells(shapes, held, wanted.rungs, on_cpu) for op, shapes in by_op.items()}
+    either = False, True
+    for recipe in starmap(Recipe, product(pretune_plan.DTYPES, either, either, either)):
+        if not recipe.problem and (own := _pretuned_cells(recipe, held, wanted, on_cpu)):
+            cells[recipe.op()] = own
+    for op in wanted.ops or ():
+        if _op_name(op) not in cells:
+            raise InputError(f"--op {op} runs no layer of this model; use {', '.join(cells)}")
     ops = list(dict.fromkeys(map(_op_name, wanted.ops))) if wanted.ops else _in_use(cells, held)
-    required = [cell for op in ops for cell in cells[op]]
+    required = list(dict.fromkeys(cell for op in ops for cell in cells[op]))
     kinds = {"expert" if _is_for_experts(op) else "dense" for op in ops}
     left_out = [
         layer
@@ -77,11 +85,28 @@ def _cells(
     return cells
 
 
+def _pretuned_cells(
+    recipe: Recipe, held: Collection[Cell], wanted: Requirement, on_cpu: bool
+) -> list[Cell]:
+    """All that `pretune` tunes with this recipe, and the form of bias that the file has most of."""
+
+    def cells_with(recipe: Recipe) -> list[Cell]:
+        calls = pretune_plan.model_calls(wanted.layers, recipe)
+        if on_cpu and wanted.rungs is None:
+            calls, _ = pretune_plan.split_for_cpu(calls)
+        shapes = list(dict.fromkeys(call.shape for call in calls))
+        return pretune_plan.within(_cells(shapes, held, wanted.rungs, on_cpu), calls, wanted.reach)
+
+    has_bias = any(layer.biases != ("none",) for layer in wanted.layers)
+    forms = [recipe._replace(bias=bias) for bias in BIASES if has_bias]
+    return max(map(cells_with, [recipe, *forms]), key=lambda own: sum(it in held for it in own))
+
+
 def _in_use(cells: dict[str, list[Cell]], held: Collection[Cell]) -> list[str]:
     """The ops that the file was tuned for. It may hold other models' entries too.
 
     Dense layers can run on any of several ops, so of those only the fullest counts, and any that
-    was begun on every layer.
+    was begun on every layer. The name of a pretuned op stands for its whole recipe.
     """
 
     def fullness(op: str) -> float:
@@ -94,4 +119,5 @@ def _in_use(cells: dict[str, list[Cell]], held: Collection[Cell]) -> list[str]:
     present = {_op_name(cell.op) for cell in held}
     ops = [op for op in cells if op in present]
     dense = sorted((op for op in ops if not _is_for_experts(op)), key=fullness, reverse=True)
-    return [op for op in ops if op not in dense[1:] or begun_everywhere(op)] or list(cells)[:1]
+    used = [op for op in ops if op not in dense[1:] or begun_everywhere(op)]
+    return used or [op for op in cells if not is_pretuned(op)][:1]

@@ -13,6 +13,7 @@ from paddle_tune.store.cell import LADDER, Cell
 from paddle_tune.store.files import StrPath
 from paddle_tune.store.results import Results, read_results
 from paddle_tune.tuning import check_entries, plan
+from paddle_tune.tuning.pretune_plan import EMBEDDING, is_pretuned
 
 _MOST_LISTED_RUNGS = 6
 
@@ -52,9 +53,6 @@ def verify_file(
     usable = {
         name: _usable_configs(file, name, name in names, verdict) for name in file.contents.configs
     }
-    if model:
-        layers = plan.served_layers(model.layers, "grouped")
-        verdict.warnings += [Remark("layer", it.problem) for it in layers if not it.supported]
     for target in targets:
         held, configs = file.contents.configs.get(target.name, {}), usable.get(target.name, {})
         summary = DeviceSummary(target.name, len(held), len(configs))
@@ -67,7 +65,16 @@ def verify_file(
         if run and configs:
             _check_outputs(configs, target, summary, verdict)
         _note_other_builds(file, target.name, verdict)
+    if model:
+        verdict.warnings[:0] = _unsupported_layers(model, verdict)
     return verdict
+
+
+def _unsupported_layers(model: Requirement, verdict: Verdict) -> list[Remark]:
+    if {op.partition(".")[0] for it in verdict.devices for op in it.ops} == {"matmul"}:
+        return []  # It takes any size.
+    layers = plan.served_layers(model.layers, "grouped")
+    return [Remark("layer", layer.problem) for layer in layers if not layer.supported]
 
 
 def _no_entries(file: Results, name: str) -> Remark:
@@ -110,8 +117,8 @@ def _note_coverage(
         rungs = [str(cell.m) for cell in cells]
         if len(rungs) > _MOST_LISTED_RUNGS:
             rungs = [*rungs[:3], "...", f"{rungs[-1]} ({len(rungs)} rungs)"]
-        layer = next(layer for layer in model.layers if (layer.n, layer.k) == (n, k))
-        message = f"{layer.name} ({op}, {n}x{k}) is not tuned for {name} at M={', '.join(rungs)}"
+        layer = next((it.name for it in model.layers if (it.n, it.k) == (n, k)), EMBEDDING)
+        message = f"{layer} ({op}, {n}x{k}) is not tuned for {name} at M={', '.join(rungs)}"
         verdict.problems.append(Remark("coverage", message, device=name))
     if coverage.left_out:
         layers = ", ".join(layer.name for layer in coverage.left_out)
@@ -120,6 +127,8 @@ def _note_coverage(
     if coverage.required and model.rungs is None and devices.is_cpu(name):
         largest = max(cell.m for cell in coverage.required)
         message = f"on the CPU, coverage is checked only up to M={largest}; --m-max sets the end"
+        if any(map(is_pretuned, coverage.ops)):
+            message += ", and brings in any layer that pretune skips here"
         verdict.warnings.append(Remark("coverage", message, device=name))
 
 

@@ -13,7 +13,7 @@ LADDER = (
     *range(8192, 32769, 4096),
 )
 LARGEST_SIZE = 2**31 - 1
-SIZE_MULTIPLE = 16  # Of N and K.
+SIZE_MULTIPLE = 16  # Of N and K, in the quantised GEMMs.
 
 KEY_PATTERN = re.compile(r"([\w.]+)-([1-9]\d{0,9})x([1-9]\d{0,9})x([1-9]\d{0,9})", re.ASCII)
 
@@ -21,6 +21,13 @@ KEY_PATTERN = re.compile(r"([\w.]+)-([1-9]\d{0,9})x([1-9]\d{0,9})x([1-9]\d{0,9})
 def bucket(m: int) -> int:
     """The rung that serves `m` rows: the next one up, or the last."""
     return LADDER[min(bisect_left(LADDER, m), len(LADDER) - 1)]
+
+
+class Reach(NamedTuple):
+    """Where a server's ladder ends: for layers with a row for each token, and for logits."""
+
+    tokens: int = 16384
+    requests: int = 1024
 
 
 class Cell(NamedTuple):

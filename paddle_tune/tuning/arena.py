@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from paddle_tune import _core
@@ -18,6 +19,8 @@ _ALIGNMENT = 1024
 _L2_PASSES = 3  # The copies of the weights total this many times the L2 cache.
 _FIRST_SIZE = 2**30
 _SHARE_OF_FREE_MEMORY = 0.9  # Graphs and kernel code need some too.
+_READ_BYTES = 2**24  # At a time, of a matrix that is read whole.
+_MOST_KEPT_SAMPLES = 64  # Of columns.
 
 
 class Arena:
@@ -32,6 +35,7 @@ class Arena:
         self._operands: dict[str, Operand] = {}
         self._offsets: dict[str, int] = {}
         self._filled: set[tuple[str, int, Operand]] = set()
+        self._columns: dict[tuple[object, ...], NDArray[Any]] = {}
 
     def lay_out(self, operands: dict[str, Operand]) -> None:
         """Replaces the last layout. Raises MemoryError if this one does not fit."""
@@ -61,7 +65,7 @@ class Arena:
         self.bench.allocate(0)
 
     def forget_contents(self) -> None:
-        self._filled = set()
+        self._filled, self._columns = set(), {}
 
     def address(self, name: str, copy: int = 0) -> int:
         stride = _stride(self._operands[name])
@@ -73,11 +77,33 @@ class Arena:
             for name, each in self._operands.items()
         }
 
-    def read_rows(self, name: str, rows: Sequence[int] | Indices, width: int = 0) -> NDArray[Any]:
+    def read_rows(
+        self, name: str, rows: Sequence[int] | Indices, width: int = 0, transposed: bool = False
+    ) -> NDArray[Any]:
         operand, start = self._operands[name], self.address(name)
-        row_bytes = (width or operand.shape[-1]) * STORAGE[operand.dtype].itemsize
+        width = width or operand.shape[-1]
+        if transposed:
+            return self._read_columns(name, list(rows), width)
+        row_bytes = width * STORAGE[operand.dtype].itemsize
         data = self.bench.read([start + int(row) * row_bytes for row in rows], row_bytes)
         return decode(data, operand.dtype).reshape(len(rows), -1)
+
+    def _read_columns(self, name: str, columns: list[int], width: int) -> NDArray[Any]:
+        """Reads the whole matrix, but only once: an operand is always filled the same way."""
+        operand = self._operands[name]
+        key = name, operand, width, *columns
+        if key not in self._columns:
+            if len(self._columns) == _MOST_KEPT_SAMPLES:
+                del self._columns[next(iter(self._columns))]
+            stored, parts = STORAGE[operand.dtype], []
+            step = max(_READ_BYTES // (width * stored.itemsize), 1) * width * stored.itemsize
+            for offset in range(0, operand.size, step):
+                size = min(step, operand.size - offset)
+                data = self.bench.read([self.address(name) + offset], size)
+                parts.append(np.frombuffer(data, stored).reshape(-1, width)[:, columns])
+            values = decode(np.concatenate(parts).T.tobytes(), operand.dtype)
+            self._columns[key] = values.reshape(len(columns), -1)
+        return self._columns[key]
 
     def _extent(self, name: str) -> int:
         return _stride(self._operands[name]) * self._copies_of(name)
@@ -112,5 +138,4 @@ class Arena:
 
 
 def _stride(operand: Operand) -> int:
-    size = math.prod(operand.shape) * STORAGE[operand.dtype].itemsize
-    return -(-size // _ALIGNMENT) * _ALIGNMENT
+    return -(-operand.size // _ALIGNMENT) * _ALIGNMENT

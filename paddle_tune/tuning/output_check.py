@@ -6,43 +6,70 @@ import random
 import numpy as np
 
 from paddle_tune.tuning.arena import GUARD_BYTES, Arena
+from paddle_tune.tuning.workloads.numbers import STORAGE
 from paddle_tune.tuning.workloads.protocol import OUT, Indices, Workload
 
-_ITEM_BYTES = 2
+_POISON_BYTES = 2
+_UNTOUCHED_GUARD = b"\xff" * GUARD_BYTES
 _SAMPLED_ROWS = 8
 # Weights are read in strips of columns, so a sample takes several columns from each of a few.
 _STRIP, _SAMPLED_STRIPS, _COLUMNS_IN_A_STRIP = 16, 6, 4
 
 
 def poison_output(arena: Arena, workload: Workload) -> None:
-    size = math.prod(workload.operands()[OUT].shape)
-    arena.bench.poison(arena.address(OUT), size + GUARD_BYTES // _ITEM_BYTES)
+    size = workload.operands()[OUT].size + GUARD_BYTES
+    # An output of odd size is padded, so there is room to round up.
+    arena.bench.poison(arena.address(OUT), -(-size // _POISON_BYTES))
 
 
 def why_wrong(arena: Arena, workload: Workload) -> str | None:
     """Judges what a call has left in the poisoned output."""
-    shape, start = workload.operands()[OUT].shape, arena.address(OUT)
-    width, spans = shape[-1], workload.live_rows()
+    out, start = workload.operands()[OUT], arena.address(OUT)
+    width, item, spans = out.shape[-1], STORAGE[out.dtype].itemsize, workload.live_rows()
     unwritten = sum(
-        arena.bench.count_poisoned(start + span.start * width * _ITEM_BYTES, len(span) * width)
+        _count_unwritten(arena, start + span.start * width * item, len(span) * width, item)
         for span in spans
     )
     if unwritten:
-        return f"{unwritten} outputs were not written"
-    guard = GUARD_BYTES // _ITEM_BYTES
-    if arena.bench.count_poisoned(start + math.prod(shape) * _ITEM_BYTES, guard) != guard:
+        return f"{'' if item == _POISON_BYTES else 'at least '}{unwritten} outputs were not written"
+    if arena.bench.read([start + out.size], GUARD_BYTES) != _UNTOUCHED_GUARD:
         return "it wrote past the end of the output"
 
-    chance = random.Random(math.prod(shape))
-    rows, columns = _sample_rows(spans, chance), _sample_columns(width, chance)
+    rows = _sample_rows(spans, random.Random(math.prod(out.shape)))
+    # The same columns at every M, since those of a [K,N] weight are slow to read.
+    columns = _sample_columns(width, random.Random(width))
+    if workload.tolerance == 0:  # A copy has nothing to compute, so whole rows cost no more.
+        columns = np.arange(width)
     expected = workload.reference(arena.read_rows, rows, columns)
     with np.errstate(all="ignore"):
         actual = arena.read_rows(OUT, rows)[:, columns].astype(np.float64)
-        error = np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+        size = max(float(np.linalg.norm(expected)), out.typical * math.sqrt(expected.size))
+        distance = np.linalg.norm(actual - expected)
+        error = distance / size if distance else 0
     # The bound is for the whole output; a small sample scatters around it.
     if not error <= workload.tolerance * (1 + 4 / math.sqrt(expected.size)):
         return f"the relative error is {error:.2g}, above the bound of {workload.tolerance:g}"
     return None
+
+
+def _count_unwritten(arena: Arena, start: int, count: int, item_bytes: int) -> int:
+    """Exact for 16-bit values, and a lower bound for the others."""
+    if item_bytes <= _POISON_BYTES:  # Single bytes are seen in aligned pairs.
+        odd = start % _POISON_BYTES
+        return arena.bench.count_poisoned(start + odd, (count * item_bytes - odd) // _POISON_BYTES)
+    # The low half of a right float32 may look like poison, so close in on a whole value of it.
+    halves = item_bytes // _POISON_BYTES
+    suspects = [(start, count, arena.bench.count_poisoned(start, count * halves))]
+    while suspects:
+        start, count, poisoned = suspects.pop()
+        if poisoned == count * halves:
+            return count
+        if poisoned >= halves:
+            first = count // 2
+            in_first = arena.bench.count_poisoned(start, first * halves)
+            suspects.append((start + first * item_bytes, count - first, poisoned - in_first))
+            suspects.append((start, first, in_first))
+    return 0
 
 
 def _sample_rows(spans: list[range], chance: random.Random) -> Indices:

@@ -91,11 +91,15 @@ def cells_of(
     ]
 
 
+def is_quick_on_cpu(shape: Shape, m: int) -> bool:
+    flops = describe(Cell(shape.op, m, shape.n, shape.k)).flops
+    return m <= _CPU_LARGEST_M and flops <= _CPU_MOST_FLOPS
+
+
 def _default_rungs(shape: Shape, on_cpu: bool) -> list[int]:
     def worthwhile(m: int) -> bool:
-        workload = describe(Cell(shape.op, m, shape.n, shape.k))
         if on_cpu:
-            return m <= _CPU_LARGEST_M and workload.flops <= _CPU_MOST_FLOPS
-        return m <= workload.largest_usual_m
+            return is_quick_on_cpu(shape, m)
+        return m <= describe(Cell(shape.op, m, shape.n, shape.k)).largest_usual_m
 
     return [LADDER[0], *takewhile(worthwhile, LADDER[1:])]

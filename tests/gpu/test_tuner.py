@@ -1,6 +1,9 @@
 """Every op's workload goes through the tuner on the GPU."""
 
+import json
+
 import pytest
+from command_line import TINY_MODEL, run, write_json
 
 from paddle_tune import _core
 from paddle_tune.store import log
@@ -24,3 +27,23 @@ def test_no_config_fails_and_every_winner_is_right(tmp_path):
     assert [record for record in records if isinstance(record, log.Failure)] == []
     entries = [(winner.cell, winner.config) for winner in summary.results]
     assert check_entries(entries, 0) == [None] * len(cells)
+
+
+def test_a_pretuned_model_has_no_failing_config_and_passes_verify(tmp_path):
+    fields = {"hidden_size": 256, "intermediate_size": 528, "attention_bias": True}
+    experts = {"num_experts": 61, "moe_intermediate_size": 64, "first_k_dense_replace": 1}
+    model = write_json(tmp_path / "config.json", TINY_MODEL | fields | experts)
+    output, common = tmp_path / "f", ["--model", model, "--m", "4,256", "--device", "gpu"]
+    hopper = _core.why_unsupported("mixed_mm.float16", 256, 256, 0) is None
+    for flags in (
+        f"--dtype float16 --layout kn,nk --weights float{',int8' * hopper}",
+        "--dtype float32 --bias full",
+    ):
+        status, _, err = run("pretune", *common, "--gpus", 0, "--output", output, *flags.split())
+        assert status == 0, err
+    records = log.Reader(log.path_for(output))
+    assert [record for record in records if isinstance(record, log.Failure)] == []
+    status, out, _ = run("verify", output, *common, "--json")
+    assert status == 0, out
+    summary = json.loads(out)["devices"][0]
+    assert summary["required"] == summary["entries"] == summary["outputs_checked"] > 0

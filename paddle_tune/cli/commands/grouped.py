@@ -8,9 +8,10 @@ import argparse
 
 from paddle_tune import _core
 from paddle_tune.cli import tuning
-from paddle_tune.cli.arguments import add_list, positive_int
-from paddle_tune.errors import InputError, excerpt
+from paddle_tune.cli.arguments import add_choices, positive_int
+from paddle_tune.errors import InputError
 from paddle_tune.tuning import plan
+from paddle_tune.tuning.pretune_plan import is_pretuned
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,19 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--experts", type=positive_int, metavar="E", help="experts on one GPU, with --n and --k"
     )
-    add_list(
-        parser,
-        "--layout",
-        item=_layout,
-        metavar="LAYOUT",
-        help=f"any of {', '.join(plan.LAYOUTS)} (default: all)",
-    )
-
-
-def _layout(text: str) -> str:
-    if text not in plan.LAYOUTS:
-        raise ValueError(f"{excerpt(text)} is not one of {', '.join(plan.LAYOUTS)}")
-    return text
+    add_choices(parser, "--layout", plan.LAYOUTS, "any of them (default: all)")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -42,7 +31,9 @@ def run(args: argparse.Namespace) -> int:
     else:
         layers = tuning.layers_of(args, "grouped", args.layout)
         shapes = plan.model_shapes(layers, "grouped", layouts=args.layout)
-    return tuning.tune_as_asked(args, shapes, lambda op: not plan.is_fp8int4(op))
+    return tuning.tune_as_asked(
+        args, shapes, lambda op: not (plan.is_fp8int4(op) or is_pretuned(op))
+    )
 
 
 def _shapes_of_sizes(args: argparse.Namespace) -> list[plan.Shape]:

@@ -56,7 +56,9 @@ def _add_collect_arguments(parser: argparse.ArgumentParser) -> None:
         item=str,
         default=[_core.fp8int4_op()],
         help=f"{_core.fp8int4_op()} (the default), alone or followed by .fast, .gG or .gG.zeros "
-        "with G of 32, 64 or 128; fp8_gemm; fp8_grouped_contiguous; fp8_grouped_masked",
+        "with G of 32, 64 or 128; fp8_gemm; fp8_grouped_contiguous; fp8_grouped_masked; "
+        "or a pretuned op as keys spell it, such as mixed_mm.bfloat16, mixed_mm.float16.t, "
+        "matmul.bfloat16, addmm.float32.tf32 or gather_rows.int64",
     )
     parser.add_argument(
         "--shapes", type=positive_int, default=300, help="(N, K) for each op (default: 300)"

@@ -5,16 +5,16 @@ import json
 
 from paddle_tune.cli.arguments import add_model_arguments
 from paddle_tune.cli.output import notice, print_table
-from paddle_tune.models import load_model
+from paddle_tune.models import load_layers
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model_arguments(parser, required=True)
+    add_model_arguments(parser, required=True, presets=True)
     parser.add_argument("--json", action="store_true", help="print a JSON list")
 
 
 def run(args: argparse.Namespace) -> int:
-    layers = load_model(args.model).layers(args.tp or 1, args.ep or 1)
+    layers = load_layers(args.model, args.tp or 1, args.ep or 1)
     if args.json:
         rows = [
             {

@@ -9,17 +9,24 @@ import argparse
 import json
 from dataclasses import asdict
 
-from paddle_tune.cli.arguments import add_list, add_model_arguments, add_rung_arguments, rungs_of
+from paddle_tune.cli.arguments import (
+    add_list,
+    add_model_arguments,
+    add_reach_arguments,
+    add_rung_arguments,
+    reach_of,
+    rungs_of,
+)
 from paddle_tune.cli.output import counted, first_few, printable
 from paddle_tune.errors import InputError
-from paddle_tune.models import load_model
+from paddle_tune.models import load_layers
 from paddle_tune.release.coverage import Requirement
 from paddle_tune.release.verify import Verdict, verify_file
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", metavar="FILE", help="an op-config file")
-    add_model_arguments(parser)
+    add_model_arguments(parser, presets=True)
     add_list(
         parser,
         "--op",
@@ -28,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the ops to cover the model with, as keys spell them (default: those in the file)",
     )
     add_rung_arguments(parser)
+    add_reach_arguments(parser)
     parser.add_argument(
         "--device",
         default="auto",
@@ -41,10 +49,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     rungs, model = rungs_of(args), None
     if args.model is not None:
-        layers = load_model(args.model).layers(args.tp or 1, args.ep or 1)
-        model = Requirement(layers, args.op, rungs)
-    elif args.tp or args.ep or args.op or rungs:
-        raise InputError("--tp, --ep, --op and --m say how to cover a model; give --model")
+        layers = load_layers(args.model, args.tp or 1, args.ep or 1)
+        model = Requirement(layers, args.op, rungs, reach_of(args))
+    elif args.tp or args.ep or args.op or rungs or args.max_tokens or args.max_reqs:
+        raise InputError(
+            "--tp, --ep, --op and the flags for M say how to cover a model; give --model"
+        )
     verdict = verify_file(args.file, args.device, model, run=not args.no_run)
     passed = not verdict.problems and not (args.strict and verdict.warnings)
     if args.json:

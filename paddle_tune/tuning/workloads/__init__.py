@@ -4,6 +4,8 @@ from paddle_tune.errors import InputError, excerpt
 from paddle_tune.store.cell import Cell
 from paddle_tune.tuning.workloads.fp8_block import Contiguous, Dense, Masked
 from paddle_tune.tuning.workloads.fp8int4 import Fp8Int4
+from paddle_tune.tuning.workloads.gather_rows import GatherRows
+from paddle_tune.tuning.workloads.matmul import Matmul, MixedMm
 from paddle_tune.tuning.workloads.protocol import Describe, Workload
 
 _BY_NAME: dict[str, Describe] = {
@@ -11,6 +13,10 @@ _BY_NAME: dict[str, Describe] = {
     "fp8_gemm": Dense,
     "fp8_grouped_contiguous": Contiguous,
     "fp8_grouped_masked": Masked,
+    "matmul": Matmul,
+    "addmm": Matmul,
+    "mixed_mm": MixedMm,
+    "gather_rows": GatherRows,
 }
 
 

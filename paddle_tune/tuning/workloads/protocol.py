@@ -1,5 +1,6 @@
 """All that the tuner knows of an op."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -9,11 +10,12 @@ from numpy.typing import NDArray
 
 from paddle_tune import _core
 from paddle_tune.store.cell import LADDER, Cell
+from paddle_tune.tuning.workloads.numbers import STORAGE
 
 Indices = NDArray[np.int64]
 Launch = Callable[[str], None]  # Makes one call with the given config.
 
-OUT = "out"  # The operand that is checked: 16-bit floats, with rows of its last dimension.
+OUT = "out"  # The operand that is checked: floats, with rows of its last dimension.
 
 
 @dataclass(frozen=True)
@@ -25,11 +27,23 @@ class Operand:
     is_weight: bool = False  # Has several copies, so that each timed call reads it from memory.
     # Other contents, which timed calls take in turn with the first. Only the first is checked.
     alternatives: tuple[bytes, ...] = ()
+    # Of the output: the usual size of a value. A sample that cancels to less is judged by this.
+    typical: float = 0.0
+
+    @property
+    def size(self) -> int:
+        """In bytes."""
+        return math.prod(self.shape) * STORAGE[self.dtype].itemsize
 
 
 class ReadRows(Protocol):
-    def __call__(self, name: str, rows: Sequence[int] | Indices, width: int = 0) -> NDArray[Any]:
-        """Exact values of an operand, seen as a matrix of this width, or of its last dimension."""
+    def __call__(
+        self, name: str, rows: Sequence[int] | Indices, width: int = 0, transposed: bool = False
+    ) -> NDArray[Any]:
+        """Exact values of an operand, seen as a matrix of this width, or of its last dimension.
+
+        With `transposed` they are rows of that matrix's transpose. That is only for inputs.
+        """
 
 
 class Workload(Protocol):

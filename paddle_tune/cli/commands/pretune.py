@@ -1,0 +1,102 @@
+"""Tune matmul, addmm, mixed_mm and gather_rows for a preset, a model or layer sizes.
+
+Takes the flags, defaults and presets of FlagGems' pretune. The default model is llama.
+"""
+
+import argparse
+from collections.abc import Sequence
+from itertools import product
+
+from paddle_tune.cli import tuning
+from paddle_tune.cli.arguments import add_choices, add_reach_arguments, reach_of
+from paddle_tune.cli.output import notice
+from paddle_tune.errors import InputError
+from paddle_tune.models import Layer, load_layers
+from paddle_tune.models.presets import DEFAULT_PRESET
+from paddle_tune.models.sharding import BIASES
+from paddle_tune.store.cell import Cell, Reach
+from paddle_tune.tuning import plan, pretune_plan
+from paddle_tune.tuning.pretune_plan import Call, Recipe
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    tuning.add_tuning_arguments(parser, presets=True)
+    parser.add_argument("--dtype", choices=pretune_plan.DTYPES, help="(default: bfloat16)")
+    add_reach_arguments(parser)
+    add_choices(
+        parser,
+        "--layout",
+        ("kn", "nk"),
+        "of weights: [K,N] as in Paddle, or [N,K] as in PyTorch and FlagGems (default: kn)",
+    )
+    add_choices(
+        parser,
+        "--weights",
+        ("float", "int8"),
+        "of dense layers; int8 tunes mixed_mm for them (default: float)",
+    )
+    add_choices(
+        parser,
+        "--bias",
+        BIASES,
+        "[N] or [M,N], for the layers that have one, or for all of --n and --k "
+        "(default: full in a preset, row in a model, none with sizes)",
+    )
+    parser.add_argument("--tf32", action="store_true", help="the tf32=True variant of float32")
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.n is args.k is args.model is args.from_misses is None:
+        args.model = DEFAULT_PRESET
+    variant_flags = "dtype", "max-tokens", "max-reqs", "layout", "weights", "bias", "tf32"
+    tuning.check_source(args, *variant_flags)
+    recipes = [
+        Recipe(args.dtype or "bfloat16", layout == "nk", weights == "int8", args.tf32, bias)
+        for layout, weights, bias in product(
+            args.layout or ["kn"], args.weights or ["float"], args.bias or [None]
+        )
+    ]
+    layers = _layers_of_sizes(args) if args.model is None else _layers_of_model(args)
+    calls = [call for recipe in recipes for call in pretune_plan.model_calls(layers, recipe)]
+    shapes, reach = plan.checked(call.shape for call in calls), reach_of(args)
+    return tuning.tune_as_asked(
+        args,
+        shapes,
+        pretune_plan.is_pretuned,
+        choose=lambda rungs, cpu: _cells(calls, reach, rungs, cpu),
+    )
+
+
+def _layers_of_sizes(args: argparse.Namespace) -> list[Layer]:
+    # A recipe replaces the form of a bias that is there.
+    return [
+        Layer(f"{n}x{k}", "dense", n, k, 0, "", ("row",) if args.bias else ("none",))
+        for n, k in tuning.sizes_of(args)
+    ]
+
+
+def _layers_of_model(args: argparse.Namespace) -> list[Layer]:
+    layers = load_layers(args.model, args.tp or 1, args.ep or 1)
+    if any(layer.kind == "expert" for layer in layers):
+        notice("leaving the routed experts to `paddle-tune grouped`")
+    if args.bias and all(layer.biases == ("none",) for layer in layers):
+        notice(f"no layer of {args.model} has a bias, so --bias changes nothing")
+    for layer in layers:
+        if "int8" in (args.weights or ()) and layer.kind == "dense" and not layer.supported:
+            notice(f"skipping a layer's int8 weights: {layer.problem}")
+    return layers
+
+
+def _cells(calls: list[Call], reach: Reach, rungs: Sequence[int] | None, cpu: bool) -> list[Cell]:
+    capped = cpu and rungs is None
+    if capped:
+        calls, slow = pretune_plan.split_for_cpu(calls)
+        for name in dict.fromkeys(f"{it.layer} ({it.shape.n}x{it.shape.k})" for it in slow):
+            notice(f"skipping {name}, which is too slow on the CPU; any --m flag brings it back")
+    shapes = dict.fromkeys(call.shape for call in calls)
+    cells = pretune_plan.within(plan.cells_of(shapes, rungs, cpu), calls, reach)
+    if rungs and not cells:
+        raise InputError(f"M={rungs[0]} is above --max-tokens {reach.tokens}; raise that")
+    if capped:
+        tuning.note_cpu_ladder(cells)
+    return cells

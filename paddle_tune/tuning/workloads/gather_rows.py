@@ -1,0 +1,69 @@
+"""The gather of rows. N is the bytes of a row."""
+
+from collections.abc import Mapping
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from paddle_tune import _core
+from paddle_tune.errors import InputError, excerpt
+from paddle_tune.store.cell import Cell
+from paddle_tune.tuning.workloads.numbers import E4M3, STORAGE
+from paddle_tune.tuning.workloads.protocol import (
+    OUT,
+    CoreWorkload,
+    Indices,
+    Launch,
+    Operand,
+    ReadRows,
+)
+
+INDEX_DTYPES = ("int64", "int32")
+
+_CACHE_LINE = 128
+_SPARE_ROWS = 7  # So that even one index has a choice.
+
+
+class GatherRows(CoreWorkload):
+    """The table is a weight of which a call reads nearly all, so each copy's rows are cold.
+
+    It holds e4m3 values: they are single bytes, and none of them is the poison.
+    """
+
+    flops = 0.0
+    tolerance = 0.0
+
+    def __init__(self, cell: Cell, dtype: str) -> None:
+        """A copy has no use for the dtype."""
+        super().__init__(cell)
+        self._index_dtype = cell.op.partition(".")[2]
+        if self._index_dtype not in INDEX_DTYPES:
+            raise InputError(f"{excerpt(cell.op)} names no dtype; write gather_rows.int64")
+        self._spacing = -(-_CACHE_LINE // cell.n)  # Keeps short rows from sharing a line.
+        self.bytes = float(cell.m * (2 * cell.n + STORAGE[self._index_dtype].itemsize))
+
+    @cached_property
+    def _index(self) -> Indices:
+        m = self.cell.m
+        return np.random.default_rng(m).permutation(m + _SPARE_ROWS)[:m] * self._spacing
+
+    def operands(self) -> dict[str, Operand]:
+        _, m, n, _ = self.cell
+        return {
+            "x": Operand(E4M3, ((m + _SPARE_ROWS) * self._spacing, n), is_weight=True),
+            "index": Operand(
+                self._index_dtype, (m,), self._index.astype(self._index_dtype).tobytes()
+            ),
+            OUT: Operand(E4M3, (m, n), None),
+        }
+
+    def bind(self, tensors: Mapping[str, _core.Tensor], stream: int) -> Launch:
+        x, index, out = tensors["x"], tensors["index"], tensors[OUT]
+        return lambda config: _core.gather_rows(x, index, out, config=config, stream=stream)
+
+    def live_rows(self) -> list[range]:
+        return [range(self.cell.m)]
+
+    def reference(self, read: ReadRows, rows: Indices, columns: Indices) -> NDArray[np.float64]:
+        return read("x", self._index[rows])[:, columns].astype(np.float64)
