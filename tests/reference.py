@@ -73,6 +73,25 @@ def fp8int4_gemm(
     return out if bias is None else out + bias.astype(np.float64)
 
 
+def mixed_mm(a, b, scale=None):
+    out = a.astype(np.float64) @ b.astype(np.float64)
+    return out if scale is None else out * scale.astype(np.float64).reshape(-1)
+
+
+def random_bytes(rng, shape, dtype):
+    """Any bit patterns, which for an integer dtype are all its values."""
+    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    return rng.integers(0, 256, size, np.uint8).view(dtype).reshape(shape)
+
+
+def gather_rows(x, index):
+    """A negative index counts from the end; one that is out of range gives zeros."""
+    out = np.zeros((*index.shape, *x.shape[1:]), x.dtype)
+    inside = (index >= -len(x)) & (index < len(x))
+    out[inside] = x[index[inside]]
+    return out
+
+
 def quantize_fp8(x, groupsize=-1):
     """Gives the e4m3 values and their scales. The op's arithmetic is defined in float32."""
     x = x.astype(np.float32)

@@ -37,13 +37,15 @@ inline constexpr std::pair<paddle::DataType, std::string_view> kDataTypeNames[] 
     {paddle::DataType::FLOAT16, "float16"},
     {paddle::DataType::FLOAT32, "float32"},
     {paddle::DataType::INT32, "int32"},
-    // The core takes none of the rest, but its errors name them.
+    {paddle::DataType::UINT8, "uint8"},
+    {paddle::DataType::INT64, "int64"},
+    // The core only copies the rest, but its errors name them.
     {paddle::DataType::FLOAT8_E5M2, "float8_e5m2"},
     {paddle::DataType::FLOAT64, "float64"},
     {paddle::DataType::BOOL, "bool"},
-    {paddle::DataType::UINT8, "uint8"},
     {paddle::DataType::INT16, "int16"},
-    {paddle::DataType::INT64, "int64"},
+    {paddle::DataType::COMPLEX64, "complex64"},
+    {paddle::DataType::COMPLEX128, "complex128"},
 };
 
 inline paddle::DataType paddle_dtype(std::string_view wanted) {
@@ -71,6 +73,7 @@ inline Tensor view(const paddle::Tensor& tensor) {
   }
   result.shape = Shape(tensor.dims().Get(), tensor.dims().size());
   if (!tensor.has_allocation()) fail("a tensor of shape ", result.shape, " holds no data");
+  result.other_bytes = phi::SizeOf(tensor.dtype());
   result.device = device_of(tensor);
   if (tensor.numel() > 0) result.data = const_cast<void*>(tensor.data());
   return result;

@@ -92,8 +92,10 @@ Shape product_shape(const Shape& a, const Shape& b) {
 }
 
 bool is_transposed(const char* name, const Tensor& matrix) {
+  if (matrix.stride(0) == 1 && matrix.stride(1) == matrix.shape[0]) {
+    return matrix.shape.elements() > 1;
+  }
   if (matrix.is_contiguous()) return false;
-  if (matrix.stride(0) == 1 && matrix.stride(1) == matrix.shape[0]) return true;
   fail(name, " has shape ", matrix.shape, " and strides ", matrix.strides,
        ", but must be contiguous, or the transpose of a contiguous matrix; pass a copy of it");
 }

@@ -28,8 +28,8 @@ void check_limit(char letter, int64_t size, const char* source, int64_t limit = 
 // [..., N], from the shapes of a, [..., K], and b, [K, N]. Sizes may be unknown.
 Shape product_shape(const Shape& a, const Shape& b);
 
-// Whether a matrix is the transposed view of a dense one. False if it is dense itself, as one with
-// a single row or column may also be. Throws if it is neither.
+// Whether a matrix is the transposed view of a dense one. A single row or column is both, and goes
+// by the strides that its maker gave it. Throws if it is neither.
 bool is_transposed(const char* name, const Tensor& matrix);
 
 // The blocks of this length that cover a size, which may be unknown.

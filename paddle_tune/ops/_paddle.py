@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 else:
     paddle = binding.import_paddle()
 
-__all__ = ["Tensor", "call", "is_capturing", "paddle", "traced_whole"]
+__all__ = ["Tensor", "call", "dtype_of", "is_capturing", "paddle", "traced_whole"]
 
 Tensor: TypeAlias = paddle.Tensor
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -38,6 +38,11 @@ def traced_whole(function: _Function) -> _Function:
     """Makes `to_static` call the function on symbolic tensors instead of rewriting its code."""
     paddle.jit.marker.unified(function)
     return function
+
+
+def dtype_of(tensor: Tensor) -> str:
+    """The name of an eager tensor's dtype, as the core spells it."""
+    return str(tensor.dtype).removeprefix("paddle.")
 
 
 def is_capturing(tensor: Tensor) -> bool:
