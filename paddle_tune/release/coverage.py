@@ -66,7 +66,9 @@ def _is_for_experts(op: str) -> bool:
 
 
 def _op_name(op: str) -> str:
-    """A key's op part without its expert count, which follows from the model."""
+    """A key's op part without its expert count or bias, which follow from the model."""
+    if op.startswith("addmm."):
+        return op.replace("addmm", "matmul").replace(".full", "")
     return op.partition(".")[0] if _is_for_experts(op) else op
 
 

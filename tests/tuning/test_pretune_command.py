@@ -135,6 +135,7 @@ def test_the_cpu_names_what_it_skips():
     _, out, err = run("pretune", "--model", "qwen3_8b", "--dry-run", "--device", "cpu")
     assert ("skipping logits (151936x4096)" in err, "151936" in out) == (True, False)
     assert "151936" in run("pretune", "--model=qwen3_8b", "--dry-run", "--device=cpu", "--m=1").out
+    assert "151936" in run("pretune", "--n=151936", "--k=4096", "--dry-run", "--device=cpu").out
 
 
 def test_a_model_is_tuned_verified_reported_and_resumed():
@@ -179,6 +180,12 @@ def test_verify_asks_of_a_gpu_what_pretune_would_tune_there():
     (summary,) = verify("--model", "qwen3_8b", "--device", "CARD")["devices"]
     planned = run("pretune", "--model", "qwen3_8b", "--dry-run", "--device", "gpu", "--force").err
     assert f"would tune {summary['required']} cells" in planned
+
+
+def test_verify_knows_a_recipe_by_its_addmm_entries_too():
+    path = model(model_type="gpt2", vocab_size=2**20)  # The CPU skips its only matmul.
+    save(shape for shape in plan("--model", path) if not shape[0].startswith("matmul"))
+    assert verify("--model", path, "--no-run")["ok"]
 
 
 def test_a_few_pretuned_entries_beside_a_quantised_tune_ask_for_no_more():

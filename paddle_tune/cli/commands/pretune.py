@@ -63,7 +63,7 @@ def run(args: argparse.Namespace) -> int:
         args,
         shapes,
         pretune_plan.is_pretuned,
-        choose=lambda rungs, cpu: _cells(calls, reach, rungs, cpu),
+        choose=lambda rungs, cpu: _cells(calls, reach, rungs, cpu, may_skip=args.model is not None),
     )
 
 
@@ -87,9 +87,11 @@ def _layers_of_model(args: argparse.Namespace) -> list[Layer]:
     return layers
 
 
-def _cells(calls: list[Call], reach: Reach, rungs: Sequence[int] | None, cpu: bool) -> list[Cell]:
+def _cells(
+    calls: list[Call], reach: Reach, rungs: Sequence[int] | None, cpu: bool, may_skip: bool
+) -> list[Cell]:
     capped = cpu and rungs is None
-    if capped:
+    if capped and may_skip:
         calls, slow = pretune_plan.split_for_cpu(calls)
         for name in dict.fromkeys(f"{it.layer} ({it.shape.n}x{it.shape.k})" for it in slow):
             notice(f"skipping {name}, which is too slow on the CPU; any --m flag brings it back")
