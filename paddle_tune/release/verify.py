@@ -57,7 +57,7 @@ def verify_file(
         held, configs = file.contents.configs.get(target.name, {}), usable.get(target.name, {})
         summary = DeviceSummary(target.name, len(held), len(configs))
         verdict.devices.append(summary)
-        if not held:
+        if not held and all(it.device != target.name for it in file.sweeps):
             verdict.problems.append(_no_entries(file, target.name))
         if model:
             coverage = measure_coverage(held, model, devices.is_cpu(target.name))

@@ -33,8 +33,9 @@ def run(args: argparse.Namespace) -> int:
         notice(f"{args.output} was not written; choose --on-conflict last or first")
         return 1
     notice_some([f"kept, though unreadable: {problem}" for problem in merged.unreadable])
-    entries = counted(len(merged.rows), "entry", "entries")
+    rows = [*merged.rows, *merged.sweep_rows]
+    entries = counted(len(rows), "entry", "entries")
     settled = f"; the {args.on_conflict} file won {counted(len(conflicts), 'conflict')}"
-    devices = counted(len(merged.configs), "device")
+    devices = counted(len({device for _, device, _ in rows}), "device")
     print(f"{args.output}: {entries} for {devices}{settled if conflicts else ''}")
     return 0

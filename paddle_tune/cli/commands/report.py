@@ -46,7 +46,7 @@ def _notes(file: Results) -> list[str]:
     """What the report lacks, and why."""
     notes = []
     log_name = os.path.basename(file.log.path)
-    if not file.results:
+    if not file.results and not file.sweeps:
         notes.append("The file has no entry of paddle_tune's.")
     if untimed := sum(result.measured is None for result in file.results):
         entries = counted(untimed, "entry", "entries")
