@@ -9,18 +9,31 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from paddle_tune._core import ConfigWarning, UntunedError
     from paddle_tune.runtime import load, load_heuristic, stats
+    from paddle_tune.sweeping.api import sweep
+    from paddle_tune.sweeping.lookup import BestConfigs
     from paddle_tune.tuning.startup import ensure_tuned
 
 __version__ = "0.1.0"
-__all__ = ["ConfigWarning", "UntunedError", "ensure_tuned", "load", "load_heuristic", "stats"]
+__all__ = [
+    "BestConfigs",
+    "ConfigWarning",
+    "UntunedError",
+    "ensure_tuned",
+    "load",
+    "load_heuristic",
+    "stats",
+    "sweep",
+]
 
 _HOMES = {
+    "BestConfigs": "sweeping.lookup",
     "ConfigWarning": "_core",
     "UntunedError": "_core",
     "ensure_tuned": "tuning.startup",
     "load": "runtime",
     "load_heuristic": "runtime",
     "stats": "runtime",
+    "sweep": "sweeping.api",
 }
 _SUBMODULES = ("fastdeploy", "nn", "ops")
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from paddle_tune.store.log import Winner
+from paddle_tune.store.log import Trial, Winner
 
 
 class Figures(NamedTuple):
@@ -32,5 +32,26 @@ def figures_of(winner: Winner | None) -> Figures:
         winner.flops / winner.us / 1e6,
         winner.bytes / winner.us / 1e3,
     )
+    return Figures(*map(_plausible, values))
+
+
+class SweepFigures(NamedTuple):
+    us: float | None = None
+    untuned_us: float | None = None
+    speedup: float | None = None
+    tflops: float | None = None
+    baseline_us: float | None = None
+    over_baseline: float | None = None
+
+
+def sweep_figures_of(trial: Trial | None) -> SweepFigures:
+    if trial is None or not (us := trial.us):
+        return SweepFigures()
+    untuned, baseline = trial.untuned_us, trial.baseline_us
+    values = us, untuned, untuned / us, trial.flops / us / 1e6, baseline, baseline / us
+    return SweepFigures(*map(_plausible, values))
+
+
+def _plausible(value: float) -> float | None:
     # Beyond these bounds a figure comes from a damaged log, and would wreck a plot's axes.
-    return Figures(*(value if 1e-9 < value < 1e12 else None for value in values))
+    return value if 1e-9 < value < 1e12 else None

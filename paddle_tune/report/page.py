@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from html import escape
 from statistics import geometric_mean
 
-from paddle_tune.report.figures import Figures, figures_of
+from paddle_tune.report.figures import Figures, figures_of, sweep_figures_of
 from paddle_tune.report.plot import time_plot
 from paddle_tune.store.log import Failure
-from paddle_tune.store.results import Result, Results
+from paddle_tune.store.results import Result, Results, SweepResult
 
 _STYLE = """
 :root { color-scheme: light dark; --ink: #1c2330; --soft: #5b6575; --rule: #dde1e8;
@@ -60,15 +60,19 @@ class _Shape:
 def render_page(file: Results, name: str, notes: Sequence[str]) -> str:
     shapes = _group(file)
     speedups = [speedup for shape in shapes for speedup in shape.speedups]
-    summary = f"Shapes: {len(shapes)}. Entries: {len(file.results)}. "
-    summary += f"Failures: {len(file.failures)}."
+    speedups += filter(None, (sweep_figures_of(it.trial).speedup for it in file.sweeps))
+    swept = {(it.device, it.case) for it in (*file.sweeps, *file.sweep_failures)}
+    summary = f"Shapes: {len(shapes) + len(swept)}. "
+    summary += f"Entries: {len(file.results) + len(file.sweeps)}. "
+    summary += f"Failures: {len(file.failures) + len(file.sweep_failures)}."
     if speedups:
         summary += f" Speed-up over untuned: {_mean(speedups)} (geometric mean)."
     legend = (
         "Untuned is the heuristic's pick. The roofline is the time that the device's peak "
         "arithmetic rate or memory bandwidth allows, whichever is longer."
     )
-    paragraphs = "".join(f"<p>{escape(text)}</p>" for text in (summary, legend, *notes))
+    texts = (summary, legend, *notes) if shapes else (summary, *notes)
+    paragraphs = "".join(f"<p>{escape(text)}</p>" for text in texts)
     sections = "\n".join(_section(number, shape) for number, shape in enumerate(shapes))
     return f"""<!DOCTYPE html>
 <html lang="en"><head><meta charset="utf-8">
@@ -77,7 +81,7 @@ def render_page(file: Results, name: str, notes: Sequence[str]) -> str:
 <title>Tuning report: {escape(name)}</title><style>{_STYLE}</style></head>
 <body><h1>Tuning report: {escape(name)}</h1>{paragraphs}
 {_overview(shapes)}
-{sections}
+{sections}{_sweep_sections(file)}
 </body></html>
 """
 
@@ -152,6 +156,45 @@ def _failures(shape: _Shape) -> str:
     table = _table(
         ("M", "kind", "config", "message"),
         ((it.cell.m, it.kind, it.config or "the whole cell", it.message) for it in shape.failures),
+    )
+    return table and f"<h3>Failures</h3>{table}"
+
+
+def _sweep_sections(file: Results) -> str:
+    kernels: dict[tuple[str, str], tuple[list[SweepResult], list[SweepResult]]] = {}
+    for side, results in enumerate((file.sweeps, file.sweep_failures)):
+        for it in results:
+            kernels.setdefault((it.case.kernel, it.device), ([], []))[side].append(it)
+    return "".join(
+        f"\n<section><h2>{escape(kernel)}</h2>"
+        f"<p>{escape(device)}. A sweep: untuned is its first config.</p>"
+        f"{_sweep_winners(winners)}{_sweep_failures(failures)}</section>"
+        for (kernel, device), (winners, failures) in sorted(kernels.items())
+    )
+
+
+def _sweep_winners(results: list[SweepResult]) -> str:
+    return _table(
+        (
+            *("shape", "µs", "untuned", "speed-up", "baseline", "over baseline"),
+            *("TFLOPS", "clock", "winner"),
+        ),
+        (
+            (
+                *(case.shape, _amount(it.us), _amount(it.untuned_us), _ratio(it.speedup)),
+                *(_amount(it.baseline_us), _ratio(it.over_baseline), _amount(it.tflops)),
+                *(trial.clock if trial else "-", config),
+            )
+            for _, case, config, trial in results
+            for it in [sweep_figures_of(trial)]
+        ),
+    )
+
+
+def _sweep_failures(results: list[SweepResult]) -> str:
+    table = _table(
+        ("shape", "kind", "config", "message"),
+        ((case.shape, it.status, config, it.message) for _, case, config, it in results if it),
     )
     return table and f"<h3>Failures</h3>{table}"
 

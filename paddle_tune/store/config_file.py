@@ -6,12 +6,12 @@ import re
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, cached_property
 from typing import NamedTuple
 
 from paddle_tune.errors import InputError, excerpt
-from paddle_tune.store import files
+from paddle_tune.store import files, sweep_entry
 from paddle_tune.store.cell import KEY_PATTERN, Cell, parse_key
 from paddle_tune.store.files import StrPath
 
@@ -38,6 +38,7 @@ class Contents:
     values: Values
     rows: list[tuple[str, str, str]]  # Key, device and config: what the core's table takes.
     unreadable: list[str]  # A message for each line that bears our name but cannot be used.
+    sweep_rows: list[tuple[str, str, str]] = field(default_factory=list)  # No op looks these up.
 
     @cached_property
     def configs(self) -> dict[str, dict[Cell, str]]:
@@ -62,7 +63,7 @@ def read(path: StrPath, *, missing_ok: bool = False) -> Contents:
 
 
 def index(values: Values) -> Contents:
-    rows, unreadable = [], []
+    rows, unreadable, sweep_rows = [], [], []
     scan = cache(_scan)  # Many cells share a winner.
     for key, value in values.items():
         if not value or _OUR_NAME not in value:
@@ -71,11 +72,17 @@ def index(values: Values) -> Contents:
         if KEY_PATTERN.fullmatch(key):
             for device, config in configs:
                 rows.append((key, device, config))
+        elif sweep_entry.parse_key(key):
+            for device, config in configs:
+                if sweep_entry.parse(config):
+                    sweep_rows.append((key, device, config))
+                else:
+                    problems = [*problems, f"{excerpt(config)} is not of the form NAME=JSON ..."]
         elif configs:
             problems = ["the key is not of the form OP-MxNxK"]
         for problem in problems:
             unreadable.append(f"{excerpt(key, 100)}: {problem}")
-    return Contents(values, rows, unreadable)
+    return Contents(values, rows, unreadable, sweep_rows)
 
 
 def _scan(value: str) -> tuple[list[tuple[str, str]], list[str]]:
@@ -147,11 +154,15 @@ class Writer:
         self._refresh()
 
     def save(self, entries: Iterable[Entry]) -> None:
+        self.save_rows((cell.key, device, config) for cell, device, config in entries)
+
+    def save_rows(self, rows: Iterable[tuple[str, str, str]]) -> None:
+        """Each is a key, a device and a config."""
         with files.locked(self.path):
             self._refresh()
             self._on_disk = None  # If the save fails, the rows no longer match the disk.
-            for entry in entries:
-                self._put(entry)
+            for row in rows:
+                self._put(*row)
             data = _document(self._rows)
             files.replace_file(self.path, data, holding_lock=True)
             self._on_disk = data
@@ -164,10 +175,10 @@ class Writer:
             self._rows = [_row(key, self._values[key]) for key in self._keys]
             self._on_disk = data
 
-    def _put(self, entry: Entry) -> None:
-        key, mine = entry.cell.key, {entry.device: entry.config}
-        if parse_key(key) is None or configs_in(compose([], mine)) != mine:
-            raise ValueError(f"{entry} could not be read back from an op-config file")
+    def _put(self, key: str, device: str, config: str) -> None:
+        mine, is_known = {device: config}, parse_key(key) or sweep_entry.parse_key(key)
+        if not is_known or configs_in(compose([], mine)) != mine:
+            raise ValueError(f"{key, device, config} could not be read back from an op-config file")
         position = bisect_left(self._keys, key)
         if key not in self._values:
             self._keys.insert(position, key)

@@ -42,6 +42,8 @@ def _sides(file: Results) -> dict[tuple[str, str], _Side]:
         (cell.key, device): _Side(" ".join(config.split()), measured.us if measured else None)
         for device, cell, config, measured in file.results
     }
+    for device, case, config, trial in file.sweeps:
+        sides[case.key, device] = _Side(config, trial.us if trial else None)
     for key, value in file.contents.values.items():
         if words := " ".join(config_file.other_lines(value)).split():
             sides[key, FOREIGN] = _Side(" ".join(words))

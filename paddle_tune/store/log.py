@@ -12,12 +12,17 @@ from functools import cache
 from typing import Any
 
 from paddle_tune.errors import InputError
+from paddle_tune.store import sweep_entry
 from paddle_tune.store.cell import Cell, parse_key
 from paddle_tune.store.files import MEBIBYTE, StrPath
 
 FORMAT = "paddle_tune.log/1"
 LONGEST_LINE = MEBIBYTE
 _LONGEST_MESSAGE = 2000
+
+
+def _now() -> float:
+    return round(time.time(), 3)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -29,7 +34,7 @@ class Record:
     driver: str
     kernel_version: str
     config: str  # Empty in a failure of the whole cell.
-    time: float = field(default_factory=lambda: round(time.time(), 3))  # Unix seconds.
+    time: float = field(default_factory=_now)  # Unix seconds.
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -59,7 +64,35 @@ class Winner(Record):
     peak_bytes_per_second: float = 0.0
 
 
-_TYPES: dict[str, type[Record]] = {"timing": Timing, "failure": Failure, "winner": Winner}
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Trial:
+    """What a sweep found out about one config of a user's kernel. An unknown figure is 0."""
+
+    key: str
+    device: str
+    driver: str
+    kernel_version: str  # The user's own.
+    config: str  # Or "baseline".
+    status: str  # "timed", "winner", or the kind of a failure.
+    time: float = field(default_factory=_now)
+    message: str = ""
+    clock: str = ""  # "graph" or "host".
+    us: float = 0.0
+    untuned_us: float = 0.0  # Of the first config.
+    baseline_us: float = 0.0
+    flops: float = 0.0
+
+    @property
+    def failed(self) -> bool:
+        return self.status not in ("timed", "winner")
+
+
+_TYPES: dict[str, type[Record | Trial]] = {
+    "timing": Timing,
+    "failure": Failure,
+    "winner": Winner,
+    "trial": Trial,
+}
 
 
 def path_for(config_path: StrPath) -> str:
@@ -67,19 +100,14 @@ def path_for(config_path: StrPath) -> str:
 
 
 def append(
-    path: StrPath, records: Iterable[Record], device_info: Mapping[str, Any] | None = None
+    path: StrPath, records: Iterable[Record | Trial], device_info: Mapping[str, Any] | None = None
 ) -> None:
     """Adds the records in one write, on a new line even if the last writer was cut off.
 
     `device_info`, the core's facts about their device, lets others model it without having it.
     """
-    lines = [{"type": "device", **device_info}] if device_info else []
-    lines += map(_encode, records)
-    if not lines:
+    if not (data := encode(records, device_info)):
         return
-    data = "".join(
-        json.dumps({"format": FORMAT} | line, separators=(",", ":")) + "\n" for line in lines
-    ).encode()
     try:
         with open(path, "a+b") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
@@ -88,6 +116,16 @@ def append(
             file.write(b"\n" + data if torn else data)
     except OSError as error:
         raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+
+
+def encode(
+    records: Iterable[Record | Trial], device_info: Mapping[str, Any] | None = None
+) -> bytes:
+    lines = [{"type": "device", **device_info}] if device_info else []
+    lines += map(_encode, records)
+    return "".join(
+        json.dumps({"format": FORMAT} | line, separators=(",", ":")) + "\n" for line in lines
+    ).encode()
 
 
 class Reader:
@@ -100,6 +138,9 @@ class Reader:
         self._missing_ok = missing_ok
 
     def __iter__(self) -> Iterator[Record]:
+        return (record for record in self.with_trials() if isinstance(record, Record))
+
+    def with_trials(self) -> Iterator[Record | Trial]:
         self.skipped_lines = 0
         if self._missing_ok and not os.path.exists(self.path):
             return
@@ -114,7 +155,7 @@ class Reader:
             if record:
                 yield record
 
-    def _decode(self, line: Any) -> Record | None:
+    def _decode(self, line: Any) -> Record | Trial | None:
         if not isinstance(line, dict) or line.pop("format", None) != FORMAT:
             raise ValueError("another format")
         line_type = str(line.pop("type", None))
@@ -144,18 +185,19 @@ def _schema(type_name: str) -> list[tuple[str, Any, bool]]:
     ]
 
 
-def _encode(record: Record) -> dict[str, Any]:
+def _encode(record: Record | Trial) -> dict[str, Any]:
     type_name = type(record).__name__.lower()
-    line = {"type": type_name, "key": record.cell.key}
+    line = {"type": type_name, "key": record.key if isinstance(record, Trial) else record.cell.key}
     line |= {name: kind(getattr(record, name)) for name, kind, _ in _schema(type_name)}
-    if isinstance(record, Failure):
+    if isinstance(record, (Failure, Trial)):
         line["message"] = record.message[:_LONGEST_MESSAGE]
     return line
 
 
-def _decode_record(line_type: str, line: dict[str, Any]) -> Record:
-    record_type, cell = _TYPES.get(line_type), parse_key(str(line.get("key")))
-    if record_type is None or cell is None:
+def _decode_record(line_type: str, line: dict[str, Any]) -> Record | Trial:
+    record_type, key = _TYPES.get(line_type), str(line.get("key"))
+    subject = sweep_entry.parse_key(key) if record_type is Trial else parse_key(key)
+    if record_type is None or subject is None:
         raise ValueError("another type of record")
     values: dict[str, Any] = {"time": 0.0}
     for name, kind, required in _schema(line_type):
@@ -165,9 +207,12 @@ def _decode_record(line_type: str, line: dict[str, Any]) -> Record:
         if not (isinstance(value, str) if kind is str else _is_amount(value)):
             raise ValueError(name)
         values[name] = kind(value)
+    if record_type is Trial:
+        return Trial(**values)
     if values.get("us") == 0:
         raise ValueError("no call takes no time")
-    return record_type(cell=cell, **values)
+    values["cell"] = subject
+    return record_type(**values)
 
 
 def _is_amount(value: Any) -> bool:

@@ -65,10 +65,10 @@ def _merge_values(old: str | None, new: str | None, policy: Policy) -> tuple[str
 def _merge_logs(sources: Sequence[StrPath], output: StrPath) -> None:
     """Carries the measurements along, each once, so that `report` works on the result."""
     target = log.Reader(log.path_for(output), missing_ok=True)
-    known = set(target)
+    known = set(target.with_trials())
     for source in sources:
         reader = log.Reader(log.path_for(source), missing_ok=True)
-        fresh = [record for record in dict.fromkeys(reader) if record not in known]
+        fresh = [record for record in dict.fromkeys(reader.with_trials()) if record not in known]
         known.update(fresh)
         for name, facts in reader.devices.items():
             if name not in target.devices:

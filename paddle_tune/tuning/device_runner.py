@@ -6,12 +6,11 @@ from paddle_tune import _core
 from paddle_tune.store.cell import LADDER, Cell
 from paddle_tune.tuning import output_check
 from paddle_tune.tuning.arena import Arena
-from paddle_tune.tuning.search import Fault, Samples
+from paddle_tune.tuning.search import SHORTEST_US, Fault, Samples, back_and_forth
 from paddle_tune.tuning.workloads.protocol import Describe, Launch
 
 # A refused or failed launch. If the device itself has failed, the next wait raises as well.
 _LAUNCH_ERRORS = (ValueError, TypeError, RuntimeError)
-_SHORTEST_US = 1e-3  # A clock too coarse for a call must not make it free.
 
 
 class DeviceRunner:
@@ -45,13 +44,12 @@ class DeviceRunner:
     def time(self, configs: Sequence[str], rounds: int, calls: int) -> Samples:
         self._lay_out(self._m)
         samples: Samples = {config: [] for config in configs}
-        for index in range(rounds):
-            # Back and forth, so that a sagging clock favours nobody.
-            order = [c for c in (configs[::-1] if index % 2 else configs) if c not in self.faults]
+        for turn in back_and_forth(configs, rounds):
+            order = [config for config in turn if config not in self.faults]
             for batch in [[config] for config in order] if self._one_at_a_time else [order]:
                 replayed = [config for config in batch if self._replay(config, calls)]
                 for config, us in zip(replayed, self._bench.finish(), strict=True):
-                    samples[config].append(max(us / calls, _SHORTEST_US))
+                    samples[config].append(max(us / calls, SHORTEST_US))
         return {config: times for config, times in samples.items() if config not in self.faults}
 
     def check(self, config: str) -> bool:

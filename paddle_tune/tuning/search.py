@@ -14,6 +14,7 @@ Samples = dict[str, list[float]]  # For each config, its microseconds a call in 
 
 MOST_CALLS = 48  # In one recording.
 LONG_CALL_US = 200.0  # From here on, the gap before a recording no longer matters.
+SHORTEST_US = 1e-3  # A clock too coarse for a call must not make it free.
 NOISE = 1.01  # The heuristic's pick stays unless it is beaten by more than this.
 
 _SCREEN_CUT, _FINAL_CUT = 1.2, 1.04  # How far behind the best a config may be, and go on.
@@ -175,6 +176,11 @@ def _final(runner: Runner, screened: Samples, effort: Effort, samples: Samples) 
 def _gains(samples: Samples, holder: str, challenger: str) -> list[float]:
     """Ratios within each round, which cancel a drifting clock; smallest first."""
     return sorted(old / new for old, new in zip(samples[holder], samples[challenger], strict=True))
+
+
+def back_and_forth(configs: Sequence[str], rounds: int) -> list[Sequence[str]]:
+    """The order of each round, so that a sagging clock favours nobody."""
+    return [configs[::-1] if index % 2 else configs for index in range(rounds)]
 
 
 def final_calls(us: float) -> int:

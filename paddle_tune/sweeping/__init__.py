@@ -1,0 +1,1 @@
+"""Tunes a user's own kernel with the search of `tuning`. It imports no framework."""
