@@ -32,13 +32,15 @@ class BuildNative(build_ext):
             runpy.run_path(str(ROOT / "paddle_tune" / "binding.py"))["build_library"](package)
 
     def _build_core(self, package: Path) -> None:
-        build = Path(self.build_temp).resolve() / "cmake"
+        # One folder for editable installs and wheels, so each compiles only what has changed.
+        build = ROOT / "build" / "cmake"
+        # An earlier configuration names tools in a build environment that pip has removed.
+        (build / "CMakeCache.txt").unlink(missing_ok=True)
         configure = [
-            # An earlier configuration names tools in a build environment that pip has removed.
-            *("--fresh", "-S", str(ROOT), "-B", str(build), "-G", "Ninja"),
+            *("-S", str(ROOT), "-B", str(build), "-G", "Ninja"),
             f"-DPython_EXECUTABLE={sys.executable}",
             f"-Dpybind11_DIR={pybind11.get_cmake_dir()}",
-            f"-DPADDLE_TUNE_CUDA={os.environ.get('PADDLE_TUNE_CUDA', 'AUTO')}",
+            f"-DPADDLE_TUNE_CUDA={os.environ.get('PADDLE_TUNE_CUDA') or 'AUTO'}",
             *shlex.split(os.environ.get("CMAKE_ARGS", "")),
         ]
         jobs = os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL") or str(len(os.sched_getaffinity(0)))
@@ -54,11 +56,13 @@ class BuildWithSources(build_py):
     """Puts csrc/ into the wheel, for `paddle-tune build`."""
 
     def run(self) -> None:
+        if self.editable_mode:
+            super().run()
+            return
+        package = Path(self.build_lib, "paddle_tune")
+        shutil.rmtree(package, ignore_errors=True)  # What an earlier build left would be shipped.
         super().run()
-        if not self.editable_mode:
-            target = Path(self.build_lib, "paddle_tune", "csrc")
-            shutil.rmtree(target, ignore_errors=True)
-            shutil.copytree(ROOT / "csrc", target)
+        shutil.copytree(ROOT / "csrc", package / "csrc")
 
 
 setup(
