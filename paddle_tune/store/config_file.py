@@ -11,18 +11,21 @@ from functools import cache, cached_property
 from typing import NamedTuple
 
 from paddle_tune.errors import InputError, excerpt
-from paddle_tune.store import files, sweep_entry
+from paddle_tune.store import files, pending, sweep_entry
 from paddle_tune.store.cell import KEY_PATTERN, Cell, parse_key
 from paddle_tune.store.files import StrPath
 
 DEFAULT_PATH = "fastdeploy_op_configs.json"
 LARGEST_FILE = 128 * files.MEBIBYTE
+# The bytes of rewriting that one winner pays for: about a millisecond, or 2,000 entries.
+REWRITE_PER_WINNER = 256 * 1024
 
 _OUR_NAME = "paddle_tune/"
 _OUR_FORMAT = _OUR_NAME + "1"
 _OUR_LINE = re.compile(rf"[ \t]*{_OUR_FORMAT}[ \t]+device=(\S+)[ \t]+(\S.*)")
 
 Values = Mapping[str, str | None]
+Row = tuple[str, str, str]  # Key, device and config.
 
 
 class Entry(NamedTuple):
@@ -36,9 +39,9 @@ class Contents:
     """A parsed file. The other fields are views of `values`."""
 
     values: Values
-    rows: list[tuple[str, str, str]]  # Key, device and config: what the core's table takes.
+    rows: list[Row]  # What the core's table takes.
     unreadable: list[str]  # A message for each line that bears our name but cannot be used.
-    sweep_rows: list[tuple[str, str, str]] = field(default_factory=list)  # No op looks these up.
+    sweep_rows: list[Row] = field(default_factory=list)  # No op looks these up.
 
     @cached_property
     def configs(self) -> dict[str, dict[Cell, str]]:
@@ -60,6 +63,23 @@ class Contents:
 def read(path: StrPath, *, missing_ok: bool = False) -> Contents:
     """Parses a file. With `missing_ok`, an absent or empty one has no entries."""
     return index(_parse(_read_bytes(path, missing_ok), path, missing_ok))
+
+
+def saved_configs(path: StrPath, keys: Iterable[str], device: str) -> dict[str, str]:
+    """The device's config for each key that has one, pending winners included."""
+    changes = pending.read(path)  # First, since a rewrite moves them into the file.
+    values = _parse(_read_bytes(path, missing_ok=True), path, empty_ok=True)
+    configs = {key: configs_in(values.get(key)).get(device) for key in keys}
+    for key, owner, config in _still_wanted(changes, values):
+        if owner == device and key in configs:
+            configs[key] = config
+    return {key: config for key, config in configs.items() if config}
+
+
+def settle(path: StrPath) -> None:
+    """Moves into the file the winners that a killed or running tuner has left pending."""
+    if os.path.exists(pending.path_for(path)):
+        Writer(path).save_rows([])
 
 
 def index(values: Values) -> Contents:
@@ -140,7 +160,7 @@ class Writer:
     """Saves entries as they are found, beside other processes that do the same.
 
     It keeps each key's encoded row. Unless someone else has written since, a save therefore
-    parses nothing and encodes only what changed.
+    parses nothing and encodes only what changed. A run of many winners uses `add` and `close`.
     """
 
     def __init__(self, path: StrPath) -> None:
@@ -151,21 +171,47 @@ class Writer:
         self._values: dict[str, str | None] = {}
         self._keys: list[str] = []
         self._rows: list[bytes] = []
+        self._added: list[Row] = []  # Since our last rewrite.
         self._refresh()
 
     def save(self, entries: Iterable[Entry]) -> None:
         self.save_rows((cell.key, device, config) for cell, device, config in entries)
 
-    def save_rows(self, rows: Iterable[tuple[str, str, str]]) -> None:
-        """Each is a key, a device and a config."""
+    def save_rows(self, rows: Iterable[Row]) -> None:
+        """Rewrites the file now, with these and every pending winner."""
+        rows = [*self._added, *map(_checked, rows)]
         with files.locked(self.path):
             self._refresh()
             self._on_disk = None  # If the save fails, the rows no longer match the disk.
-            for row in rows:
+            for row in _still_wanted(pending.read(self.path), self._values) + rows:
                 self._put(*row)
             data = _document(self._rows)
             files.replace_file(self.path, data, holding_lock=True)
-            self._on_disk = data
+            self._on_disk, self._added = data, []
+            pending.clear(self.path)
+
+    def add(self, key: str, device: str, config: str) -> None:
+        """Saves a winner at a cost that does not grow with the file.
+
+        A large file is rewritten only once enough winners share the cost. Until then they are
+        pending, which survives a kill too.
+        """
+        self._added.append(_checked((key, device, config)))
+        if len(self._added) * REWRITE_PER_WINNER >= len(self._on_disk or b""):
+            self.save_rows([])
+            return
+        replaces = configs_in(self._values.get(key)).get(device, "")
+        with files.locked(self.path):
+            pending.append(self.path, pending.Change(key, device, config, replaces))
+
+    def close(self) -> None:
+        """Completes the file."""
+        try:
+            if self._added:
+                self.save_rows([])
+        except KeyboardInterrupt:  # A second one gives up, and leaves them pending.
+            self.save_rows([])
+            raise
 
     def _refresh(self) -> None:
         data = _read_bytes(self.path, missing_ok=True)
@@ -176,16 +222,35 @@ class Writer:
             self._on_disk = data
 
     def _put(self, key: str, device: str, config: str) -> None:
-        mine, is_known = {device: config}, parse_key(key) or sweep_entry.parse_key(key)
-        if not is_known or configs_in(compose([], mine)) != mine:
-            raise ValueError(f"{key, device, config} could not be read back from an op-config file")
         position = bisect_left(self._keys, key)
         if key not in self._values:
             self._keys.insert(position, key)
             self._rows.insert(position, b"")
         old = self._values.get(key)
-        self._values[key] = compose(other_lines(old), configs_in(old) | mine)
+        self._values[key] = compose(other_lines(old), configs_in(old) | {device: config})
         self._rows[position] = _row(key, self._values[key])
+
+
+def _can_hold(key: str, device: str, config: str) -> bool:
+    mine, is_known = {device: config}, parse_key(key) or sweep_entry.parse_key(key)
+    return bool(is_known) and configs_in(compose([], mine)) == mine
+
+
+def _checked(row: Row) -> Row:
+    if not _can_hold(*row):
+        raise ValueError(f"{row} could not be read back from an op-config file")
+    return row
+
+
+def _still_wanted(changes: list[pending.Change], values: Values) -> list[Row]:
+    """Whoever has since changed an entry, or deleted or emptied the file, has the last word."""
+    return [
+        (key, device, config)
+        for key, device, config, replaces in changes
+        if values
+        and configs_in(values.get(key)).get(device, "") == replaces
+        and _can_hold(key, device, config)
+    ]
 
 
 def _lines(value: str | None) -> list[str]:

@@ -1,5 +1,7 @@
-"""Reading people's JSON files within limits, and replacing files whole."""
+"""Reading people's JSON files within limits, appending lines, and replacing files whole."""
 
+import fcntl
+import io
 import json
 import os
 import stat
@@ -13,6 +15,7 @@ from paddle_tune.errors import InputError, excerpt
 StrPath = str | os.PathLike[str]
 
 MEBIBYTE = 2**20
+LONGEST_LINE = MEBIBYTE
 DEEPEST_NESTING = 32
 LOCK_TIMEOUT_SECONDS = 60
 
@@ -39,6 +42,49 @@ def decode(data: bytes, path: StrPath) -> str:
     except UnicodeDecodeError as error:
         line = error.object[: error.start].decode(encoding, "replace").count("\n") + 1
         raise InputError(f"{path}, line {line}: not {encoding} text; save it as UTF-8") from None
+
+
+def read_lines(path: StrPath, *, missing_ok: bool = False) -> Iterator[str]:
+    """Streams a file that is appended to. Bad bytes spoil only their line; a huge line is cut."""
+    try:
+        with open(path, "rb") as file:
+            encoding = _encoding_of_lines(file.peek(4)[:4])
+            with io.TextIOWrapper(file, encoding, errors="replace") as text:
+                line = text.readline(LONGEST_LINE).removeprefix("\ufeff")
+                while line:
+                    yield line
+                    line = text.readline(LONGEST_LINE)
+    except OSError as error:
+        if not missing_ok or not isinstance(error, (FileNotFoundError, NotADirectoryError)):
+            raise InputError(f"cannot read {path}: {error.strerror}") from None
+
+
+def append_lines(path: StrPath, text: str, *, sync: bool = False) -> None:
+    """One write, in the file's own encoding, on a new line even if the last writer was cut off."""
+    try:
+        with open(path, "a+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            data = text.encode()
+            if size := os.fstat(file.fileno()).st_size:
+                encoding = _encoding_of_lines(os.pread(file.fileno(), 4, 0))
+                data, line_end = text.encode(encoding), "\n".encode(encoding)
+                padding = bytes(-size % len(line_end))  # Completes a torn UTF-16 character.
+                if padding or os.pread(file.fileno(), 4, size - len(line_end)) != line_end:
+                    data = padding + line_end + data
+            file.write(data)
+            if sync:
+                file.flush()
+                os.fsync(file.fileno())
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+
+
+def _encoding_of_lines(start: bytes) -> str:
+    """From the first four bytes. It names the byte order, so that no append adds a mark."""
+    for encoding in "utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be":
+        if start.startswith(tuple(first.encode(encoding) for first in "\ufeff{ \t\r\n")):
+            return encoding
+    return "utf-8"
 
 
 def line_of_key(text: str, key: str) -> int:

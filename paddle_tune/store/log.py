@@ -1,7 +1,5 @@
 """The measurement log: one JSON object a line, only ever appended to."""
 
-import fcntl
-import io
 import json
 import math
 import os
@@ -11,13 +9,12 @@ from dataclasses import MISSING, dataclass, field, fields
 from functools import cache
 from typing import Any
 
-from paddle_tune.errors import InputError
-from paddle_tune.store import sweep_entry
+from paddle_tune.store import files, sweep_entry
 from paddle_tune.store.cell import Cell, parse_key
-from paddle_tune.store.files import MEBIBYTE, StrPath
+from paddle_tune.store.files import StrPath
 
 FORMAT = "paddle_tune.log/1"
-LONGEST_LINE = MEBIBYTE
+LONGEST_LINE = files.LONGEST_LINE
 _LONGEST_MESSAGE = 2000
 
 
@@ -106,16 +103,8 @@ def append(
 
     `device_info`, the core's facts about their device, lets others model it without having it.
     """
-    if not (data := encode(records, device_info)):
-        return
-    try:
-        with open(path, "a+b") as file:
-            fcntl.flock(file, fcntl.LOCK_EX)
-            size = os.fstat(file.fileno()).st_size
-            torn = size > 0 and os.pread(file.fileno(), 1, size - 1) != b"\n"
-            file.write(b"\n" + data if torn else data)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+    if data := encode(records, device_info):
+        files.append_lines(path, data.decode())
 
 
 def encode(
@@ -142,9 +131,7 @@ class Reader:
 
     def with_trials(self) -> Iterator[Record | Trial]:
         self.skipped_lines = 0
-        if self._missing_ok and not os.path.exists(self.path):
-            return
-        for line in self._lines():
+        for line in files.read_lines(self.path, missing_ok=self._missing_ok):
             if line.isspace():
                 continue
             try:
@@ -163,16 +150,6 @@ class Reader:
             self.devices[line["name"]] = line
             return None
         return _decode_record(line_type, line)
-
-    def _lines(self) -> Iterator[str]:
-        try:
-            with open(self.path, "rb") as file:
-                encoding = json.detect_encoding(file.peek(4)[:4])
-                with io.TextIOWrapper(file, encoding, errors="replace") as text:
-                    while line := text.readline(LONGEST_LINE):
-                        yield line
-        except OSError as error:
-            raise InputError(f"cannot read {self.path}: {error.strerror}") from None
 
 
 @cache

@@ -19,7 +19,15 @@ from paddle_tune.sweeping.lookup import DEFAULT_PATH
 from paddle_tune.sweeping.runner import BASELINE, SweepRunner
 from paddle_tune.sweeping.stopwatch import DeviceLostError, OnStream, Stopwatch, stopwatch_on
 from paddle_tune.tuning.job import Machine
-from paddle_tune.tuning.search import EXHAUSTIVE, Effort, Fault, Hints, final_calls, search
+from paddle_tune.tuning.search import (
+    EXHAUSTIVE,
+    Effort,
+    Fault,
+    Findings,
+    Hints,
+    final_calls,
+    search,
+)
 from paddle_tune.tuning.session import Notify, print_notice
 
 # A longer screen than the ops', which have a cost model to put the likely winners first.
@@ -82,6 +90,7 @@ def sweep(
         writer = config_file.Writer(book.path)
         files.check_writable(log.path_for(book.path))
         with (
+            closing(writer),
             closing(CrashNote(book.path, timeout)) as note,
             stopwatch_on(ordinal, on_stream) as watch,
         ):
@@ -121,6 +130,7 @@ class _Book:
         self.path, self._machine, self._version = path, machine, version
         if not os.path.isfile(path):
             config_file.check_output(path)
+        config_file.settle(path)
         rows = config_file.read(path, missing_ok=True).sweep_rows
         self._saved = {key: config for key, device, config in rows if device == machine.name}
         log_crashes(path)
@@ -171,7 +181,8 @@ class _Run:
     note: CrashNote
     watch: Stopwatch
     notify: Notify
-    hints: Hints = field(default_factory=Hints)
+    leaders: tuple[str, ...] = ()
+    bias: dict[str, float] = field(default_factory=dict)
 
     def tune(self, case: Case, configs: list[str], flops: float) -> Result:
         runner = SweepRunner(
@@ -189,7 +200,7 @@ class _Run:
             raise
         self._log(case, runner, [*timings, winner] if winner else timings)
         if winner:
-            self.writer.save_rows([(case.key, winner.device, winner.config)])
+            self.writer.add(case.key, winner.device, winner.config)
         self._tell(case, runner, winner is not None)
         return _result(case, winner, runner.faults, len(timings), False)
 
@@ -198,7 +209,7 @@ class _Run:
     ) -> tuple[list[log.Trial], log.Trial | None]:
         while True:
             clock = runner.clock
-            found = search(runner, self.effort, self.hints)
+            found = search(runner, self.effort, Hints(self.leaders, self.bias))
             if runner.clock != clock:  # The times of two clocks do not compare.
                 continue
             timings = [
@@ -213,7 +224,7 @@ class _Run:
             samples = runner.time(list(dict.fromkeys(rivals)), _COMPARISON_ROUNDS, calls)
             if found.winner in samples:
                 break
-        self.hints = found.hints(self.hints)
+        self._learn(found)
         us = {config: median(times) for config, times in samples.items()}
         return timings, self.book.trial(
             *(case, found.winner, "winner"),
@@ -223,6 +234,13 @@ class _Run:
             baseline_us=us.get(BASELINE, 0.0),
             flops=flops,
         )
+
+    def _learn(self, found: Findings) -> None:
+        """Touches only this shape's configs, since every shape may bring its own."""
+        earlier = {config: self.bias[config] for config in found.screen if config in self.bias}
+        hints = found.hints(Hints(self.leaders, earlier))
+        self.leaders = hints.leaders
+        self.bias |= hints.bias
 
     def _log(self, case: Case, runner: SweepRunner, trials: list[log.Trial]) -> None:
         failures = [

@@ -47,6 +47,8 @@ class BestConfigs:
         return self._nearest(frozenset(shape.items()))
 
     def _find_nearest(self, shape: _Shape) -> Parameters | None:
+        if shape in self._configs:
+            return self._configs[shape]
         wanted = dict(shape)
         distances = {other: _distance(wanted, dict(other)) for other in self._configs}
         best = min(distances, key=distances.__getitem__, default=None)

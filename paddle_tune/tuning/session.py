@@ -63,14 +63,15 @@ def most_valuable_first(cells: Iterable[Cell]) -> list[Cell]:
 
 
 def untuned(cells: Iterable[Cell], output: StrPath, machine: Machine) -> list[Cell]:
-    """The cells for which the file has no entry that this device could use."""
-    configs = config_file.read(output, missing_ok=True).configs.get(machine.name, {})
+    """The cells for which no winner is saved that this device could use."""
+    cells = list(cells)
+    configs = config_file.saved_configs(output, (cell.key for cell in cells), machine.name)
     return [
         cell
         for cell in cells
-        if cell not in configs
+        if cell.key not in configs
         or _core.why_unsupported(cell.op, cell.n, cell.k, machine.info)
-        or _core.why_unusable(*cell, machine.info, configs[cell])
+        or _core.why_unusable(*cell, machine.info, configs[cell.key])
     ]
 
 
@@ -90,9 +91,11 @@ class Session:
             name: cells if force else untuned(cells, output, machine)
             for name, machine in machines.items()
         }
+        config_file.settle(output)
         summary = Summary()
         if any(left.values()):  # A complete file may well be read-only.
-            summary = self._measure(left, log.path_for(output), config_file.Writer(output))
+            with closing(config_file.Writer(output)) as writer:
+                summary = self._measure(left, log.path_for(output), writer)
         summary.already_tuned = sum(len(cells) - len(each) for each in left.values())
         return summary
 
@@ -127,7 +130,7 @@ class Session:
                 # The log comes first: a rerun would not bring back the timings of a saved cell.
                 log.append(log_path, records, device_info=undescribed.pop(name, None))
                 if writer and (winner := outcome.findings.winner):
-                    writer.save([config_file.Entry(outcome.cell, name, winner)])
+                    writer.add(outcome.cell.key, name, winner)
                 summary.results += [each for each in records if isinstance(each, log.Winner)]
                 _note_trouble(outcome, summary, notify)
                 bar.update()

@@ -67,6 +67,7 @@ def ensure_tuned(
     if untuned(cells, output, machine):
         with _turn(output, machine, deadline), local_workers([ordinal]) as workers:
             summary = Session(workers, Settings(), deadline, progress).tune(cells, output)
+    config_file.settle(output)
     if os.path.exists(output):
         runtime.load(output)
     return summary

@@ -42,7 +42,7 @@ def tune_cell(
         if summary.results:
             config = summary.results[0].config
         else:
-            config = config_file.read(output).configs[name][cell]
+            config = config_file.saved_configs(output, [cell.key], name)[cell.key]
         runtime.add_entry(cell.key, name, config)
 
 

@@ -47,6 +47,25 @@ def test_a_line_torn_anywhere_costs_only_itself(path):
         assert reader.skipped_lines == 1
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+def test_a_line_torn_within_a_character_costs_only_itself(path, encoding):
+    before = path.read_text()
+    start = len(before.encode(encoding))
+    whole = (before + '{"message":"é€\U0001f600"}').encode(encoding)
+    for end in range(start, len(whole)):
+        path.write_bytes(whole[:end])
+        assert list(log.Reader(path)) == RECORDS
+        log.append(path, RECORDS[:1])
+        reader = log.Reader(path)
+        assert list(reader) == [*RECORDS, RECORDS[0]]
+        assert reader.skipped_lines <= (end > start)
+
+
+def test_zeros_that_a_power_cut_left_at_the_start_cost_one_line(path):
+    path.write_bytes(bytes(8) + path.read_bytes()[8:])
+    assert list(log.Reader(path)) == RECORDS
+
+
 @pytest.mark.parametrize(
     "change",
     [

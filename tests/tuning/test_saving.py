@@ -1,0 +1,224 @@
+"""Saving into a large file: its cost, and the winners that are pending between rewrites."""
+
+import os
+import shutil
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+from command_line import SAMPLE, TINY_MODEL, run, write_json
+
+import paddle_tune
+from paddle_tune import _core, runtime
+from paddle_tune.store import config_file, files, pending
+from paddle_tune.store.cell import Cell
+from paddle_tune.store.config_file import REWRITE_PER_WINNER, Writer
+from paddle_tune.tuning.job import Machine, Outcome
+from paddle_tune.tuning.search import Findings
+from paddle_tune.tuning.session import Session
+
+OUTPUT = config_file.DEFAULT_PATH
+MACHINE = Machine.here(_core.CPU)
+CELLS = [Cell("scaled_gemm_f8_i4_f16", 1, 16 * size, 64) for size in range(1, 201)]
+KEY = CELLS[0].key
+
+pytestmark = pytest.mark.usefixtures("in_tmp_path")
+
+
+class InstantWorker:
+    machine = MACHINE
+
+    def __init__(self, interrupt_after=None):
+        self.done, self.interrupt_after = [], interrupt_after
+
+    def run(self, job):
+        if len(self.done) == self.interrupt_after:
+            raise KeyboardInterrupt
+        self.done.append(job.cell)
+        config = _core.heuristic(*job.cell, _core.CPU)
+        return Outcome(job.cell, MACHINE, Findings(screen={config: [1.0]}, winner=config))
+
+    def close(self):
+        pass
+
+
+def large_file(winners_a_rewrite=8, **entries):
+    values = {key: config_file.compose([], {"A": config}) for key, config in entries.items()}
+    padding = "x" * int((winners_a_rewrite - 0.5) * REWRITE_PER_WINNER)
+    write_json(Path(OUTPUT), values | {"theirs": padding})
+
+
+def in_file():
+    return {key: config for key, _, config in config_file.read(OUTPUT).rows}
+
+
+def is_pending():
+    return os.path.exists(pending.path_for(OUTPUT))
+
+
+def leave_pending(cells):
+    """As a killed tuner does: its writer is never closed."""
+    writer = Writer(OUTPUT)
+    for cell in cells:
+        writer.add(cell.key, MACHINE.name, _core.heuristic(*cell, _core.CPU))
+    assert is_pending()
+
+
+@pytest.fixture
+def traffic(monkeypatch):
+    """The size of each whole file that is read or written."""
+    sizes, read, replace = [], files.read_bytes, files.replace_file
+
+    def counted_read(*arguments):
+        data = read(*arguments)
+        sizes.append(len(data))
+        return data
+
+    def counted_replace(path, data, **options):
+        sizes.append(len(data))
+        replace(path, data, **options)
+
+    monkeypatch.setattr(files, "read_bytes", counted_read)
+    monkeypatch.setattr(files, "replace_file", counted_replace)
+    return sizes
+
+
+def tune(count):
+    Session([InstantWorker()]).tune(CELLS[:count], OUTPUT)
+
+
+def sweep(count):
+    shapes, configs = {"n": range(count)}, [{"a": 1}]
+    paddle_tune.sweep("k", shapes, configs, lambda *_: int, output=OUTPUT, device="cpu")
+
+
+@pytest.mark.parametrize("job", [tune, sweep])
+def test_ten_times_the_winners_and_the_file_move_ten_times_the_bytes(traffic, job):
+    moved = []
+    for scale in 1, 10:
+        large_file(2 * scale)
+        traffic.clear()
+        job(5 * scale)
+        moved.append(sum(traffic))
+        contents = config_file.read(OUTPUT)
+        assert len(contents.rows + contents.sweep_rows) == 5 * scale
+        assert not is_pending()
+    assert moved[1] < 15 * moved[0]
+
+
+def test_a_small_file_is_saved_at_every_winner():
+    writer = Writer(OUTPUT)
+    for count, cell in enumerate(CELLS[:5], start=1):
+        writer.add(cell.key, "A", "kernel=a")
+        assert (len(in_file()), is_pending()) == (count, False)
+
+
+def test_ctrl_c_completes_a_large_file():
+    large_file()
+    with pytest.raises(KeyboardInterrupt):
+        Session([InstantWorker(interrupt_after=3)]).tune(CELLS, OUTPUT)
+    assert (len(in_file()), is_pending()) == (3, False)
+
+
+def test_ctrl_c_within_the_last_rewrite_completes_it_too(monkeypatch):
+    def interrupt(*_, **__):
+        monkeypatch.setattr(files, "replace_file", replace)
+        raise KeyboardInterrupt
+
+    large_file()
+    replace = files.replace_file
+    monkeypatch.setattr(files, "replace_file", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        tune(3)
+    assert (len(in_file()), is_pending()) == (3, False)
+
+
+@pytest.mark.parametrize("asked", [3, 5])
+def test_a_rerun_takes_in_pending_winners_and_does_only_the_rest(asked):
+    large_file()
+    leave_pending(CELLS[:3])
+    summary = Session([worker := InstantWorker()]).tune(CELLS[:asked], OUTPUT)
+    assert (sorted(worker.done), summary.already_tuned) == (CELLS[3:asked], 3)
+    assert (len(in_file()), is_pending()) == (asked, False)
+
+
+def test_a_dry_run_counts_pending_winners_and_leaves_them():
+    large_file()
+    leave_pending(CELLS[:1])
+    finished = run("fp8int4", "--n", 16, "--k", 64, "--m", 1, 2, "--device", "cpu", "--dry-run")
+    assert "would tune 1 cell;" in finished.err
+    assert (in_file(), is_pending()) == ({}, True)
+
+
+def test_a_server_loads_pending_winners_at_start_up(tmp_path):
+    write_json(tmp_path / "config.json", TINY_MODEL)
+    large_file()
+    sizes = (128, 64), (64, 64), (192, 64), (64, 96)
+    leave_pending(CELLS[0]._replace(n=n, k=k) for n, k in sizes)
+    try:
+        assert paddle_tune.ensure_tuned(".", device="cpu", m=[1]).already_tuned == 4
+        assert paddle_tune.stats()["entries"] == 4
+    finally:
+        runtime.reset()
+
+
+def test_a_sweep_resumes_from_pending_winners():
+    large_file()
+    Writer(OUTPUT).add("sweep/1 k n=0", MACHINE.name, "a=1")
+    (result,) = paddle_tune.sweep("k", [{"n": 0}], [{"a": 1}], int, output=OUTPUT, device="cpu")
+    assert (result.resumed, is_pending()) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("meanwhile", "expected"),
+    [
+        (lambda: None, {KEY: "kernel=forced"}),
+        (lambda: large_file(**{KEY: "kernel=by_hand"}), {KEY: "kernel=by_hand"}),
+        (large_file, {}),
+    ],
+    ids=["untouched", "entry changed", "entry deleted"],
+)
+def test_a_forced_winner_replaces_only_the_entry_that_it_beat(meanwhile, expected):
+    large_file(**{KEY: "kernel=old"})
+    Writer(OUTPUT).add(KEY, "A", "kernel=forced")
+    meanwhile()
+    assert config_file.saved_configs(OUTPUT, [KEY], "A") == expected
+    config_file.settle(OUTPUT)
+    assert (in_file(), is_pending()) == (expected, False)
+
+
+def test_deleting_the_file_starts_afresh():
+    large_file()
+    leave_pending(CELLS[:3])
+    os.unlink(OUTPUT)
+    assert len(Session([InstantWorker()]).tune(CELLS[:1], OUTPUT).results) == 1
+    assert (list(in_file()), is_pending()) == ([KEY], False)
+
+
+def test_writers_share_a_large_file_though_one_is_killed():
+    large_file(4)
+    killed = Writer(OUTPUT)
+    with closing(Writer(OUTPUT)) as other:
+        for cell in CELLS[:10]:
+            killed.add(cell.key, "A", "kernel=a")
+            other.add(cell.key, "B", "kernel=b")
+    assert config_file.read(OUTPUT).configs == {
+        name: dict.fromkeys(CELLS[:10], f"kernel={name.lower()}") for name in "AB"
+    }
+
+
+def test_torn_and_senseless_pending_lines_cost_only_themselves():
+    large_file()
+    pending.append(OUTPUT, pending.Change("no cell", "A", "kernel=a", ""))
+    with open(pending.path_for(OUTPUT), "ab") as file:
+        file.write(b'[]\n{"format": "paddle_tune.pending/1", "key": 1}\n{"key": "\xe2\x82')
+    leave_pending(CELLS[:1])
+    config_file.settle(OUTPUT)
+    assert list(in_file()) == [KEY]
+
+
+def test_the_first_format_still_reads():
+    shutil.copy(SAMPLE, OUTPUT)
+    shutil.copy(SAMPLE.with_name("pending_v1.jsonl"), pending.path_for(OUTPUT))
+    config_file.settle(OUTPUT)
+    assert in_file()["fp8_gemm-64x4096x7168"] == "kernel=waiting tile=2"
