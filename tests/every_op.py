@@ -1,0 +1,99 @@
+"""One call of each tunable op, with its cell and its float64 result. It can run on any device."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import reference
+
+from paddle_tune import _core
+from paddle_tune.store.cell import Cell
+
+OPS = ["fp8int4", "dense", "contiguous", "masked", "matmul", "addmm", "mixed_mm", "gather_rows"]
+BOUND = reference.ERROR_BOUND["bfloat16"]
+EXPERTS = 2
+
+
+class Call(NamedTuple):
+    cell: Cell
+    inputs: list
+    launch: Callable  # Takes the inputs, a bfloat16 output, and options.
+    expected: np.ndarray
+
+    def run(self, **options):
+        out = reference.poisoned(self.expected.shape)
+        self.launch(*self.inputs, out, **options)
+        return out
+
+    def is_right(self, out):
+        return reference.relative_error(out, self.expected) <= BOUND
+
+
+def call_of(name, rng, m, n, k):
+    """`m` is that of the key, so a grouped call has so many rows for each expert."""
+
+    def normal(*shape):
+        return rng.standard_normal(shape, np.float32).astype(reference.BFLOAT16)
+
+    def cell(op, n=n, k=k):
+        return Cell(op, _core.bucket(m), n, k)
+
+    if name == "fp8int4":
+        x, q, scale = (
+            reference.random_e4m3(rng, (m, k)),
+            reference.random_int4(rng, k, n),
+            normal(n),
+        )
+        inputs, expected = [x, reference.pack_int4(q), scale], reference.fp8int4_gemm(x, q, scale)
+        return Call(cell(_core.fp8int4_op()), inputs, _core.fp8int4_gemm, expected)
+    if name == "matmul":
+        a, b = normal(m, k), normal(k, n)
+        return Call(
+            cell(_core.matmul_op("bfloat16")), [a, b], _core.matmul, reference.mixed_mm(a, b)
+        )
+    if name == "addmm":
+        a, b, bias = normal(m, k), normal(k, n), normal(n)
+        expected = reference.mixed_mm(a, b) + bias.astype(np.float64)
+        return Call(cell(_core.matmul_op("bfloat16", bias="row")), [a, b, bias], _addmm, expected)
+    if name == "mixed_mm":
+        a, b = normal(m, k), reference.random_bytes(rng, (k, n), "int8")
+        op = _core.mixed_mm_op("bfloat16")
+        return Call(cell(op), [a, b], _core.mixed_mm, reference.mixed_mm(a, b))
+    if name == "gather_rows":
+        x, index = normal(k, n), rng.integers(k, size=m, dtype=np.int32)
+        op = _core.gather_rows_op("int32")
+        return Call(cell(op, 2 * n, 1), [x, index], _core.gather_rows, x[index].astype(np.float64))
+    if name == "dense":
+        inputs = [*reference.random_block_lhs(rng, m, k), *reference.random_block_rhs(rng, n, k)]
+        op = _core.fp8_block_op(name)
+        return Call(cell(op), inputs, _core.fp8_gemm, reference.fp8_gemm(*inputs))
+    return Call(cell(_core.fp8_block_op(name, EXPERTS)), *_grouped(name, rng, m, n, k))
+
+
+def _addmm(a, b, bias, out, **options):
+    _core.matmul(a, b, out, bias=bias, **options)
+
+
+def _grouped(layout, rng, m, n, k):
+    rows = (EXPERTS, m) if layout == "masked" else (EXPERTS * m,)
+    lhs, rhs = (
+        reference.random_block_lhs(rng, *rows, k),
+        reference.random_block_rhs(rng, EXPERTS, n, k),
+    )
+    if layout == "masked":
+        routing, owners = np.full(EXPERTS, m, np.int32), np.arange(EXPERTS)[:, None].repeat(m, 1)
+    else:
+        routing = owners = (np.arange(*rows, dtype=np.int32) // reference.BLOCK + 1) % EXPERTS
+    expected = np.zeros((*rows, n))
+    for expert in range(EXPERTS):
+        own = owners == expert
+        expected[own] = reference.fp8_gemm(*(it[own] for it in lhs), *(it[expert] for it in rhs))
+
+    def launch(*tensors, **options):
+        *operands, routing, out = tensors
+        if layout == "masked":
+            _core.fp8_grouped_gemm_masked(*operands, out, routing, m, **options)
+        else:
+            _core.fp8_grouped_gemm_contiguous(*operands, out, routing, **options)
+
+    return [*lhs, *rhs, routing], launch, expected
