@@ -3,7 +3,6 @@
 PADDLE_TUNE_CUDA=OFF leaves the GPU kernels out, and ON insists on them. CMAKE_ARGS goes to CMake.
 """
 
-import importlib.util
 import os
 import runpy
 import shlex
@@ -25,11 +24,14 @@ class BuildNative(build_ext):
         # The checkout's own package in an editable install, else the wheel's.
         package = Path(self.get_ext_fullpath("paddle_tune._core")).resolve().parent
         self._build_core(package)
-        if importlib.util.find_spec("paddle") is None:
-            print("Paddle is not installed: building the tuner without the Paddle ops.")
-            print("To add them, install Paddle and run `paddle-tune build`.")
+        binding = runpy.run_path(str(ROOT / "paddle_tune" / "binding.py"))
+        try:
+            binding["paddle_build"]()
+        except ImportError as error:  # Paddle is absent, too old, or lacks its GPU driver.
+            print(f"Building the tuner without the Paddle ops: {error}")
+            print("`paddle-tune build` adds them later.")
         else:
-            runpy.run_path(str(ROOT / "paddle_tune" / "binding.py"))["build_library"](package)
+            binding["build_library"](package)
 
     def _build_core(self, package: Path) -> None:
         # One folder for editable installs and wheels, so each compiles only what has changed.

@@ -24,6 +24,8 @@ SOURCES = PACKAGE / "csrc" if (PACKAGE / "csrc").is_dir() else PACKAGE.parent / 
 _ENTRY = SOURCES / "bindings" / "paddle_ops.cc"
 _CORE_LIBRARY = "paddle_tune_core"
 _PREFIX = "paddle_ops-"
+_OLDEST_PADDLE = (3, 3)
+_UNNUMBERED_PADDLE = (0, 0)  # What a build from Paddle's sources calls itself.
 
 
 class BuildError(RuntimeError):
@@ -45,6 +47,7 @@ def import_paddle() -> ModuleType:
 def paddle_build() -> str:
     """The installed Paddle's version, device and commit: "3.3.1-cpu-76884955"."""
     paddle = import_paddle()
+    _refuse_old_paddle(paddle)
     device = f"cuda{paddle.version.cuda()}" if paddle.is_compiled_with_cuda() else "cpu"
     return f"{paddle.version.full_version}-{device}-{paddle.version.commit[:8]}"
 
@@ -91,6 +94,17 @@ def build_library(directory: Path = PACKAGE) -> Path:
 def check_gpu_syntax() -> None:
     """Parses the binding as GPU Paddle would. It needs CUDA's headers, and any Paddle."""
     _run_compiler(["-fsyntax-only", *_compile_arguments(_describe_extension(cuda=True))])
+
+
+def _refuse_old_paddle(paddle: ModuleType) -> None:
+    version = paddle.version.full_version
+    release = tuple(int(number) for number in re.findall(r"\d+", version)[:2])
+    if _UNNUMBERED_PADDLE < release < _OLDEST_PADDLE:
+        # Naming the other distribution would have the user overwrite their own.
+        name = "paddlepaddle-gpu" if paddle.is_compiled_with_cuda() else "paddlepaddle"
+        raise ImportError(
+            f"the ops need Paddle 3.3, not {version}; upgrade {name}, then run `paddle-tune build`"
+        )
 
 
 def _libraries(directory: Path) -> list[Path]:

@@ -62,3 +62,24 @@ def test_without_paddle_build_and_import_say_what_to_install(monkeypatch):
     status, _, err = run("build")
     assert (status, err.count("\n")) == (1, 1)
     assert "install paddlepaddle" in err
+
+
+@pytest.mark.parametrize(
+    ("version", "on_gpu", "name"),
+    [("3.2.2", False, "paddlepaddle"), ("2.6.2", True, "paddlepaddle-gpu")],
+)
+def test_an_old_paddle_is_refused_before_compiling(monkeypatch, version, on_gpu, name):
+    paddle = binding.import_paddle()
+    monkeypatch.setattr(paddle.version, "full_version", version)
+    monkeypatch.setattr(paddle, "is_compiled_with_cuda", lambda: on_gpu)
+    status, _, err = run("build")
+    assert (status, err.count("\n")) == (1, 1)
+    assert f"not {version}; upgrade {name}," in err
+    with pytest.raises(ImportError, match="need Paddle 3.3"):
+        binding.find_library()
+
+
+@pytest.mark.parametrize("version", ["0.0.0", "3.3.0", "3.10.0.dev20270101", "4.0.0"])
+def test_a_later_or_unnumbered_paddle_may_try(monkeypatch, version):
+    monkeypatch.setattr(binding.import_paddle().version, "full_version", version)
+    assert binding.paddle_build().startswith(f"{version}-")
