@@ -1,0 +1,42 @@
+"""What a user does first with a new install, and what must come of it."""
+
+import json
+
+from installing.environment import Environment, require
+
+_CONFIGS = "fastdeploy_op_configs.json"
+_CALL_AN_OP = """
+import json, numpy as np, paddle, paddle_tune
+from paddle_tune import ops
+
+# Small whole numbers, which fp8 and int4 hold exactly; a 7 in each column makes its scale 1.
+rng = np.random.default_rng(0)
+x, weight = rng.integers(-7, 8, (16, 512)), rng.integers(-7, 8, (512, 256))
+weight[0] = 7
+packed, scale = ops.quantize_int4(paddle.to_tensor(weight, "float32"))
+out = ops.fp8int4_gemm(paddle.to_tensor(x, "float32").astype("float8_e4m3fn"), packed, scale)
+error = np.linalg.norm(out.astype("float32").numpy() - x @ weight) / np.linalg.norm(x @ weight)
+print(json.dumps(paddle_tune.stats() | {"error": error, "package": paddle_tune.__file__}))
+"""
+_OUTPUT_ROUNDING = 3e-3
+
+
+def tune(user: Environment) -> None:
+    table = user.run("paddle-tune", "fp8int4", "--n", "256", "--k", "512")
+    require("kernel=cpu" in table, f"the tuner printed no table:\n{table}")
+    user.run("paddle-tune", "verify", _CONFIGS)
+
+
+def call_an_op(user: Environment) -> None:
+    """After `tune`: a Paddle op takes its config from the tuned file, and its product is right."""
+    output = user.run("python", "-c", _CALL_AN_OP, FLAGS_fastdeploy_op_configs=_CONFIGS)
+    result = json.loads(output.splitlines()[-1])
+    require(result["package"].startswith(str(user.folder)), f"another copy ran: {result}")
+    require((result["hits"], result["misses"]) == (1, 0), f"the op counted no hit: {result}")
+    require(result["error"] < _OUTPUT_ROUNDING, f"the op's product is wrong: {result}")
+
+
+def import_is_refused(user: Environment, *phrases: str) -> None:
+    """Importing the ops fails, with every phrase in the error's one line."""
+    line = user.run("python", "-c", "import paddle_tune.ops", status=1).splitlines()[-1]
+    require(all(phrase in line for phrase in phrases), f"expected {phrases} in: {line}")
