@@ -12,7 +12,8 @@ from reference import E4M3, poisoned
 
 import paddle_tune
 from paddle_tune import _core, runtime
-from paddle_tune.runtime.misses import read_misses
+from paddle_tune.runtime import misses as miss_module
+from paddle_tune.runtime.misses import MissList, read_misses
 from paddle_tune.store.cell import Cell
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -198,6 +199,31 @@ def test_the_miss_list_gains_each_cell_once_even_after_a_torn_line(monkeypatch):
         runtime.reset()
     assert [cell.m for cell in read_misses(path)] == [16, 1, 8]
     assert len(path.read_text().splitlines()) == 4
+
+
+def test_ranks_share_a_miss_list_and_read_each_line_only_a_few_times(monkeypatch):
+    parsed, parse = [], miss_module.parse_key
+    monkeypatch.setattr(miss_module, "parse_key", lambda key: parsed.append(key) or parse(key))
+    ranks, keys = [MissList("m"), MissList("m")], [f"{OP}-1x{n}x16" for n in range(1, 201)]
+    for each in keys:
+        ranks.reverse()
+        for rank in ranks:
+            rank.add([(each, DEVICE)])
+    assert len(parsed) < 10 * len(keys)
+    assert [json.loads(line)["key"] for line in Path("m").read_text().splitlines()] == keys
+
+
+def test_a_miss_list_that_is_emptied_or_replaced_is_read_anew():
+    path, miss_list, cards = Path("m"), MissList("m"), map(str, range(99))
+    for text, before in ("", []), (MISSES_SAMPLE.read_text() * 9, [16, 128]), ("", []):
+        path.write_text(text)
+        for m in 1, 2, 3, 4:
+            miss_list.add([(key(m), next(cards))])
+        assert [cell.m for cell in read_misses(path)] == [*before, 1, 2, 3, 4]
+    path.write_text(text := "notes\n" * 999)
+    with pytest.raises(ValueError, match="line 1: 'notes'"):
+        miss_list.add([(key(8), DEVICE)])
+    assert path.read_text() == text
 
 
 @pytest.mark.parametrize("name", ["a.json", "no/such/folder"])
