@@ -11,7 +11,10 @@ void make_tensor_maps(const WgmmaChoice& choice, const Args& args, WgmmaParams& 
   const WgmmaTile& tile = choice.shape();
   const Problem& problem = args.problem;
   const int slice_tokens = tile.tokens / choice.cluster.n;
-  p.x = cuda::make_tensor_map({args.x, 1, problem.k, problem.m}, 128, slice_tokens, true);
+  // TMA is slow to fill rows that x lacks. Left alone, they only reach sums that are not stored.
+  const int rows = choice.cluster.n > 1 ? slice_tokens : std::min<int64_t>(tile.tokens, problem.m);
+  p.x = cuda::make_tensor_map({args.x, 1, problem.k, problem.m}, 128, rows, true);
+  p.x_bytes = rows * choice.cluster.n * tile.stage_depth();
   if (!choice.splits() && !tile.is_narrow()) {
     p.out = cuda::make_tensor_map({args.out, 2, problem.n, problem.m}, 64, tile.box_tokens(), true);
   }

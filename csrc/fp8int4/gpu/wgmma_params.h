@@ -31,6 +31,7 @@ struct WgmmaParams {
   int split_run;
   int clusters;  // In the grid.
   int stages;
+  int x_bytes;                // Those of a stage that are loaded.
   cuda::Shares depth_stages;  // K, in stages.
   cuda::Shares zero_stages;   // Those that follow them in a wide tile: see group_sums.h.
   int stages_per_promotion;   // Per channel only.

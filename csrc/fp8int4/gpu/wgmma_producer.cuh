@@ -31,7 +31,7 @@ __device__ __forceinline__ void produce(const Block& block) {
   const int end = S::kCanSplit ? p.depth_stages.first(block.rank_k + 1) : p.depth_stages.each;
   const int row_of_scales = S::kChannels * size_of(p.output.scale_dtype);
   const int stage_bytes =
-      S::kXBytes + S::kWeightBytes + (S::kInlineZeros ? 2 : 1) * S::kStageGroups * row_of_scales;
+      p.x_bytes + S::kWeightBytes + (S::kInlineZeros ? 2 : 1) * S::kStageGroups * row_of_scales;
   const int x_offset = slice_token * cuda::kSwizzleBytes;
   const auto eviction = p.weights_read_once ? cuda::Eviction::kFirst : cuda::Eviction::kNormal;
   cuda::Pipeline pipeline = block.pipeline();
