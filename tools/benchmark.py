@@ -5,11 +5,12 @@ The method is in docs/performance.md. Cells that the op-config file lacks are tu
 
 import argparse
 import json
+import os
 import sys
 import tempfile
 from pathlib import Path
 
-from benchmarking import cases, summary
+from benchmarking import cases, compiling, summary
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -22,6 +23,8 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--no-second-set", action="store_true", help="only the layer set")
     parser.add_argument("--summarise", type=Path, metavar="FILE", help="read rows; time nothing")
     parser.add_argument("--plot", type=Path, metavar="SVG", help="speed-up against M (matplotlib)")
+    jobs = min(len(os.sched_getaffinity(0)), 14)  # Each takes a few GiB of the GPU's memory.
+    parser.add_argument("--jobs", type=int, default=jobs, help="processes that compile the peers")
     return parser.parse_args()
 
 
@@ -37,6 +40,7 @@ def measure(args: argparse.Namespace) -> summary.Results:
 
     wanted = [case for case in cases.all_cases() if is_wanted(case, args)]
     results: summary.Results = {"device": running.device_name(), "rows": []}
+    compiling.compile_peers(wanted, args.jobs)
     with tempfile.TemporaryDirectory() as folder:
         for row in running.rows(wanted, args.configs or Path(folder, "configs.json")):
             results["rows"].append(row)

@@ -43,7 +43,10 @@ def host_us(m: int) -> float:
         torch.ones(N, device="cuda", dtype=torch.float16),
         torch.empty(m, N, device="cuda", dtype=torch.bfloat16),
     ]
-    call = partial(_core.fp8int4_gemm, *map(_core.view, tensors), stream=timing.stream())
+    return call_us(partial(_core.fp8int4_gemm, *map(_core.view, tensors), stream=timing.stream()))
+
+
+def call_us(call: Callable[[], object]) -> float:
     bursts = []
     for _ in range(21):
         torch.cuda.synchronize()
@@ -79,6 +82,8 @@ def main() -> None:
         print(f"first masked call: {first_call_ms():.1f} ms on {_core.device_info(0)['name']}")
         for m in 0, 16, 4096:
             print(f"host time through pybind11, M={m}: {host_us(m):.2f} us")
+        small = torch.zeros(16, device="cuda")
+        print(f"host time of torch's neg_, for scale: {call_us(small.neg_):.2f} us")
         for k in 4096, 14336:
             for groupsize in -1, 128:
                 share = share_of_copy_bandwidth(16384, k, groupsize)

@@ -14,7 +14,7 @@ from paddle_tune import _core
 from paddle_tune.store.cell import Cell
 from paddle_tune.tuning import tune
 
-_CONTENDERS = {
+CONTENDERS = {
     "fp8int4": fp8int4,
     "fp8_block": fp8_block,
     "mixed_mm": sixteen_bit,
@@ -30,11 +30,11 @@ def device_name() -> str:
 
 
 def _cell_of(case: Case) -> Cell:
-    return _CONTENDERS[case.op].cell_of(case)
+    return CONTENDERS[case.op].cell_of(case)
 
 
 def _row_of(case: Case) -> Row:
-    trial = _CONTENDERS[case.op].Trial(case)
+    trial = CONTENDERS[case.op].Trial(case)
     cell = _cell_of(case)
     tuned = _core.table_config(*cell, 0)
     if tuned is None:
