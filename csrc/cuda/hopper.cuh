@@ -48,10 +48,6 @@ __device__ __forceinline__ int cluster_index() {
   return index;
 }
 
-__device__ __forceinline__ void cluster_barrier() {
-  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
-}
-
 // Skips the memory fence, for when only the order of execution matters.
 __device__ __forceinline__ void relaxed_cluster_barrier() {
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");

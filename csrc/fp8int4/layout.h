@@ -19,7 +19,6 @@ constexpr int kLayoutVersion = 1;
 constexpr int kAtomSize = 16;
 constexpr int kAtomBytes = kAtomSize * kAtomSize / 2;
 
-constexpr uint8_t encode_nibble(int weight) { return weight < 0 ? -2 * weight - 1 : 2 * weight; }
 constexpr int decode_nibble(uint8_t code) { return code & 1 ? -(code + 1) / 2 : code / 2; }
 
 // The byte that holds weight (k, n): in its low nibble for an even n.

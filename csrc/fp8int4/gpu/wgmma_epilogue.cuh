@@ -3,7 +3,7 @@
 
 #include "cuda/box_store.cuh"
 #include "cuda/split_sum.cuh"
-#include "fp8int4/gpu/wgmma_mainloop.cuh"
+#include "fp8int4/gpu/wgmma_stage.cuh"
 
 namespace paddle_tune::fp8int4 {
 

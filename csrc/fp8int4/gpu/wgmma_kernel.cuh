@@ -18,6 +18,7 @@
 
 #include "fp8int4/gpu/wgmma_epilogue.cuh"
 #include "fp8int4/gpu/wgmma_int4.cuh"
+#include "fp8int4/gpu/wgmma_mainloop.cuh"
 #include "fp8int4/gpu/wgmma_producer.cuh"
 
 namespace paddle_tune::fp8int4 {
