@@ -162,3 +162,24 @@ def test_weights_past_four_gigabytes(rng):
     out = Output((groups, 5, n))
     _core.fp8_grouped_gemm_masked(*stacked, *experts, out.poisoned(), counts, 128)
     assert out.error(last.expected[None], -1) <= BOUND
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "masked"])
+def test_routing_that_the_previous_kernel_is_still_writing(rng, layout):
+    """Our gather lets the GEMM start early, which then guesses its first tile from stale counts."""
+    gemm = routed(rng, layout, [130, 3, 0, 50], 256, 384)
+    table = gemm.routing.clone()[None]
+    index = torch.zeros(1, dtype=torch.int32, device="cuda")
+    out = gemm.out.poisoned()
+    gemm.out.poisoned = lambda: out  # No kernel may come between the two.
+
+    def calls():
+        gemm.out.buffer.fill_(float("nan"))
+        gemm.routing.fill_(1)
+        _core.gather_rows(table, index, gemm.routing[None], stream=stream())
+        gemm.run()
+
+    graph = captured(calls)
+    for _ in range(20):
+        graph.replay()
+        assert gemm.out.error(gemm.expected, gemm.real) <= BOUND

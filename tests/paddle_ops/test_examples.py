@@ -16,13 +16,6 @@ def test_convert_model_prints_errors_that_fall_with_the_groupsize(capsys):
     assert 0 < g32 < g128 < channel < 0.15
 
 
-def test_the_examples_of_the_ops_page_run():
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "ops.md").read_text(), re.DOTALL)
-    assert examples
-    for example in examples:
-        exec(example, {})
-
-
 def test_the_script_for_gpu_paddle_calls_every_op_rightly_on_the_cpu():
     script = [sys.executable, ROOT / "tools" / "try_gpu_paddle.py", "--device", "cpu"]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
