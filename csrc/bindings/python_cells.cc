@@ -94,8 +94,10 @@ Reason why_refused(const Attempt& attempt) {
   }
 }
 
-Reason why_unusable(const SearchSpace& space, std::string_view config) {
-  return why_refused([&] { space.usable_config(config); });
+Reason why_unusable(const SearchSpace& space, py::str config) {
+  // Text from a file can hold lone surrogates.
+  const auto text = config.attr("encode")("utf-8", "replace").cast<std::string>();
+  return why_refused([&] { space.usable_config(text); });
 }
 
 size_t workspace_bytes(const SearchSpace& space, std::string_view config) {
@@ -138,9 +140,18 @@ DeviceInfo device_of(py::handle device) {
       fail("the device's description lacks a valid ", name);
     }
   });
-  if (info.processors < 1 || !(info.clock_hz > 0) || !(info.memory_bytes_per_second > 0)) {
-    fail("the description of ", info.name, " needs positive processors, clock and bandwidth");
-  }
+  // A log may say anything. Within these limits, no plan or cost overflows.
+  const auto check = [&](const char* name, double fact, double least, double most) {
+    if (fact >= least && fact <= most) return;
+    fail("the description of ", info.name, " gives ", name, " as ", fact, ", but it must be from ",
+         least, " to ", most);
+  };
+  check("processors", info.processors, 1, 1e5);
+  check("shared_bytes_per_block", info.shared_bytes_per_block, 0, 1e8);
+  check("shared_bytes_per_processor", info.shared_bytes_per_processor, 0, 1e8);
+  check("l2_bytes", info.l2_bytes, 0, 1e12);
+  check("clock_hz", info.clock_hz, 1e6, 1e11);
+  check("memory_bytes_per_second", info.memory_bytes_per_second, 1e8, 1e16);
   info.index = info.compute_capability ? 0 : kCpu;
   return info;
 }

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, cast
 
 from paddle_tune import _core
 from paddle_tune.errors import InputError
-from paddle_tune.store.cell import LARGEST_SIZE, Cell
+from paddle_tune.store.cell import Cell
 
 # The facts that decide whether a config can run, on Hopper and on Ada.
 _FACTS = (
@@ -53,13 +53,20 @@ def descriptions(name: str, logged: Mapping[str, Any]) -> list["_core.DeviceInfo
     here = local_devices()
     if name in here or is_cpu(name):
         return [_core.device_info(here.get(name, _core.CPU))]
-    facts = tuple(logged.get(fact) for fact in _FACTS)
-    trusted = all(type(value) is int and 0 < value <= LARGEST_SIZE for value in facts)
     base = {**_core.device_info(_core.CPU), "name": name.encode("ascii", "replace").decode()}
-    return [
+    as_logged, *generations = (
         cast("_core.DeviceInfo", base | dict(zip(_FACTS, values, strict=True)))
-        for values in ((facts,) if trusted else _GENERATIONS)
-    ]
+        for values in (map(logged.get, _FACTS), *_GENERATIONS)
+    )
+    return [as_logged] if _is_a_gpu(as_logged) else generations
+
+
+def _is_a_gpu(info: "_core.DeviceInfo") -> bool:
+    try:
+        _core.why_unsupported("", 1, 1, info)  # Raises for facts that no device has.
+    except ValueError:
+        return False
+    return all(cast("Mapping[str, int]", info)[fact] > 0 for fact in _FACTS)
 
 
 def why_unusable(cell: Cell, config: str, possible: list["_core.DeviceInfo"]) -> str | None:

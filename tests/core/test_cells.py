@@ -5,7 +5,7 @@ import weakref
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from paddle_tune import _core
@@ -93,6 +93,24 @@ def test_an_absent_or_ill_described_device_is_refused():
         _core.candidates(OP, 1, 16, 16, card(90) | {"processors": None})
 
 
+@pytest.mark.parametrize(
+    ("fact", "value"),
+    [
+        ("processors", 0),
+        ("processors", 2**31 - 1),
+        ("shared_bytes_per_block", -1),
+        ("shared_bytes_per_processor", -(2**31)),
+        ("l2_bytes", -1),
+        ("clock_hz", float("inf")),
+        ("clock_hz", 1e-320),
+        ("memory_bytes_per_second", float("nan")),
+    ],
+)
+def test_facts_that_no_device_has_are_refused(fact, value):
+    with pytest.raises(ValueError, match=f"of Card gives {fact} as .*must be from"):
+        _core.candidates(OP, 1, 16, 16, card(0) | {fact: value})
+
+
 NAMES = st.from_regex(r"[a-z][a-z0-9_]{0,4}", fullmatch=True)
 
 
@@ -114,5 +132,6 @@ def test_damaged_config_text_is_refused(fields):
 
 @QUICK
 @given(st.text("kernl=cputi_m 0123-\0é"))
+@example("kernel=cpu\ud800")
 def test_any_text_gets_a_reason(text):
     assert "config" in _core.why_unusable(OP, 1, 16, 16, _core.CPU, text)
