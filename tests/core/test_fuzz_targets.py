@@ -1,0 +1,18 @@
+"""The fuzzer's targets keep working, on their seeds and on what is left of them when cut."""
+
+import runpy
+
+import pytest
+from command_line import ROOT
+
+TARGETS = runpy.run_path(str(ROOT / "tools" / "fuzz_targets.py"))["TARGETS"]
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_a_target_finds_no_fault_in_its_seeds(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    read, seeds = TARGETS[name]
+    assert seeds()
+    for seed in seeds():
+        for length in len(seed), len(seed) // 2, 0:
+            read(seed[:length])  # Raises on a fault.
