@@ -18,7 +18,7 @@ namespace paddle_tune {
 namespace {
 
 constexpr int kMostGpus = 64;
-constexpr int kAda = 89;
+constexpr int kAda = 89, kHopper = 90;
 
 // One word, so that it fits a line of the op-config file.
 std::string as_device_name(const std::string& text) {
@@ -111,6 +111,13 @@ void check_has_fp8(const DeviceInfo& device) {
   if (device.index != kCpu && device.compute_capability < kAda) {
     fail(device.name, " is sm_", device.compute_capability, ", but fp8 needs sm_", kAda,
          " (Ada) or newer; use such a card, or tensors on the CPU");
+  }
+}
+
+void check_is_hopper(const DeviceInfo& device, const char* who_needs) {
+  if (device.index != kCpu && device.compute_capability != kHopper) {
+    fail(device.name, " is sm_", device.compute_capability, ", but ", who_needs, " sm_", kHopper,
+         " (Hopper); use such a card, or tensors on the CPU");
   }
 }
 

@@ -33,6 +33,8 @@ std::string why_no_gpu();
 
 // Throws a ValueError for a GPU older than Ada, which has no fp8 instructions.
 void check_has_fp8(const DeviceInfo& device);
+// Likewise for any GPU but Hopper. `who_needs` is a subject and its verb.
+void check_is_hopper(const DeviceInfo& device, const char* who_needs);
 
 // "cpu" or "gpu:0".
 std::string device_label(int device);

@@ -10,7 +10,6 @@
 namespace paddle_tune::fp8_block {
 namespace {
 
-constexpr int kHopper = 90;
 constexpr std::string_view kLayoutNames[] = {"fp8_gemm", "fp8_grouped_contiguous",
                                              "fp8_grouped_masked"};
 
@@ -37,10 +36,7 @@ struct Op {
   }
 
   static void check_device(const DeviceInfo& device) {
-    if (device.index != kCpu && device.compute_capability != kHopper) {
-      fail(device.name, " is sm_", device.compute_capability, ", but the block-scaled fp8 GEMMs",
-           " need sm_", kHopper, " (Hopper); use such a card, or tensors on the CPU");
-    }
+    check_is_hopper(device, "the block-scaled fp8 GEMMs need");
   }
 
   static std::string variant(const Problem& problem) {

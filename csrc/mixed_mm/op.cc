@@ -7,7 +7,6 @@
 namespace paddle_tune::mixed_mm {
 namespace {
 
-constexpr int kHopper = 90;
 constexpr int64_t kSizeLimit = (int64_t{1} << 30) - 1;
 
 // The sources name the arguments that gave the sizes, if any.
@@ -33,12 +32,7 @@ struct Op {
     return all;
   }
 
-  static void check_device(const DeviceInfo& device) {
-    if (device.index != kCpu && device.compute_capability != kHopper) {
-      fail(device.name, " is sm_", device.compute_capability, ", but mixed_mm needs sm_", kHopper,
-           " (Hopper); use such a card, or tensors on the CPU");
-    }
-  }
+  static void check_device(const DeviceInfo& device) { check_is_hopper(device, "mixed_mm needs"); }
 
   static std::string name(const Problem& problem) {
     return op_name(problem.dtype, problem.transposed);

@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from statistics import median
 from typing import NamedTuple, cast
@@ -37,7 +37,9 @@ class _Timings:
     failed: set[str] = field(default_factory=set)
 
 
-def read_logs(paths: Iterable[StrPath]) -> Measurements:
+def read_logs(
+    paths: Iterable[StrPath], notify: Callable[[str], None] | None = None
+) -> Measurements:
     """Where a cell was timed under several versions of the kernels, the last one read counts."""
     timings: dict[tuple[str, Cell], _Timings] = {}
     devices = {}
@@ -53,6 +55,8 @@ def read_logs(paths: Iterable[StrPath]) -> Measurements:
             elif isinstance(record, log.Failure):
                 timings[key].failed.add(record.config)
         devices.update(reader.devices)
+        if notify and reader.skipped_lines:
+            notify(f"{path}: skipped {reader.skipped_lines} of its lines as unreadable")
 
     found = Measurements(defaultdict(list), Counter())
     for (name, cell), each in sorted(timings.items()):

@@ -59,11 +59,18 @@ def _distance(a: Parameters, b: Parameters) -> float:
     if a.keys() != b.keys():
         return math.inf
     return sum(
-        abs(math.log(a[name] / b[name])) if _is_size(a[name]) and _is_size(b[name]) else math.inf
+        abs(math.log(a[name]) - math.log(b[name]))
+        if _is_size(a[name]) and _is_size(b[name])
+        else math.inf
         for name in a
         if a[name] != b[name]
     )
 
 
 def _is_size(value: Any) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool) and float(value) > 0
+    return (
+        isinstance(value, Real)
+        and not isinstance(value, bool)
+        and not value <= 0
+        and value < math.inf
+    )

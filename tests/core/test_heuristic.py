@@ -248,3 +248,9 @@ def test_fit_names_the_extra_that_it_needs(tmp_path, monkeypatch):
     timings = write_log(tmp_path / "a.jsonl", [Cell(OP, 1, 1024, 1024)])
     finished = run("heuristic", "fit", timings, "--output", tmp_path / "a.json")
     assert finished.status == 1 and "paddle_tune[heuristic]" in finished.err
+
+
+def test_unreadable_lines_of_a_log_are_counted(tmp_path):
+    path = write_log(tmp_path / "log", [Cell(OP, 1, 512, 512)])
+    path.write_text(path.read_text() + "{\n[]\n")
+    assert "skipped 2 of its lines" in run("heuristic", "score", path, "--heuristic", SAMPLE).err

@@ -82,3 +82,13 @@ def test_a_damaged_config_is_named_and_other_devices_are_not_looked_up(tmp_path)
 
 def test_a_file_of_sweeps_alone_passes_verify():
     assert run("verify", SWEEPS, "--device", "CARD_A", "--strict").status == 0
+
+
+def test_the_nearest_shape_is_found_among_sizes_of_any_magnitude(tmp_path):
+    device = _core.device_info(_core.CPU)["name"]
+    values = {
+        f"sweep/1 k n={n}": config_file.compose([], {device: f"a={a}"})
+        for a, n in enumerate([10**400, 1e30, 8])
+    }
+    best = paddle_tune.BestConfigs("k", write_json(tmp_path / "f", values), "cpu")
+    assert [best.nearest(n=n)["a"] for n in (10**399, 10**29, 1e-300)] == [0, 1, 2]

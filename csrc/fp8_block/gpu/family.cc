@@ -90,8 +90,8 @@ cuda::Raster raster_of(const Choice& choice, int64_t rows, const Problem& proble
 Cost cost_of(const Choice& choice, const Problem& problem, const DeviceInfo& device) {
   const Tile& tile = choice.shape();
   const cuda::ClusterShape& cluster = choice.cluster;
-  const double blocks = 1.0 * raster_of(choice, problem.m, problem, device).count() *
-                        problem.groups * cluster.blocks();
+  const cuda::Raster raster = raster_of(choice, problem.m, problem, device);
+  const double blocks = 1.0 * raster.tiles_m * raster.tiles_n * problem.groups * cluster.blocks();
   const double parts = tile.has_halves() && problem.layout != Layout::kContiguous ? 2 : 1;
   const double rounds =
       std::ceil(parts * blocks / cuda::processors_for_clusters(device, cluster.blocks())) / parts;

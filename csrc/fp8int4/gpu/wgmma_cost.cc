@@ -44,7 +44,7 @@ Cost wgmma_cost(const WgmmaChoice& choice, const Problem& problem, const DeviceI
   const WgmmaTile& tile = choice.shape();
   const cuda::ClusterShape& cluster = choice.cluster;
   const WgmmaPlan plan = plan_of(choice, problem, device);
-  const double blocks = 1.0 * plan.raster.count() * cluster.blocks();
+  const double blocks = 1.0 * plan.raster.tiles_m * plan.raster.tiles_n * cluster.blocks();
   // Small blocks fill the gaps that clusters leave.
   const int processors =
       cuda::processors_for_clusters(device, choice.resident > 1 ? 1 : cluster.blocks());

@@ -1,6 +1,7 @@
 #include "fp8int4/gpu/wgmma_plan.h"
 
 #include <algorithm>
+#include <climits>
 
 #include "core/error.h"
 #include "cuda/planning.h"
@@ -119,7 +120,8 @@ WgmmaPlan plan_of(const WgmmaChoice& choice, const Problem& problem, const Devic
   plan.raster = {static_cast<int>(ceil_div(problem.m, cluster_tokens)),
                  static_cast<int>(ceil_div(problem.n, tile.channels() * choice.cluster.n)),
                  cuda::band_height(cluster_tokens, problem.k, device)};
-  plan.clusters = plan.raster.count();
+  // A cell that is only asked about may have more tiles than any memory holds.
+  plan.clusters = std::min<int64_t>(int64_t{plan.raster.tiles_m} * plan.raster.tiles_n, INT_MAX);
   if (tile.persists() && choice.cluster.k == 1) {
     const int at_once =
         cuda::processors_for_clusters(device, choice.cluster.blocks()) / choice.cluster.blocks();

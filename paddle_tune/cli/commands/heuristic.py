@@ -220,10 +220,12 @@ def _score(args: argparse.Namespace) -> int:
 
 
 def _read(logs: list[str]) -> dict[tuple[str, int], list[TimedCell]]:
-    timed, left_out = measurements.read_logs(logs)
+    damage: list[str] = []
+    timed, left_out = measurements.read_logs(logs, damage.append)
     if not timed:
         cause = left_out.most_common(1)[0][0] if left_out else "run `heuristic collect`"
-        raise InputError(f"{', '.join(logs)}: no timings to use; {cause}")
+        raise InputError("; ".join([f"{', '.join(logs)}: no timings to use", *damage, cause]))
+    notice_some(damage)
     notice_some([f"leaving out {counted(n, 'cell')}: {cause}" for cause, n in left_out.items()])
     return timed
 
