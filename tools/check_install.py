@@ -74,7 +74,8 @@ def from_sdist(user: Environment, source: Source) -> None:
 
 def from_git(user: Environment, source: Source) -> None:
     """pip installs from a git URL."""
-    user.install(f"paddle_tune[paddle] @ git+{source.tree.as_uri()}")
+    # Not `paddle_tune[paddle] @ URL`, in which pip 23 refuses a URL with no host.
+    user.install(f"git+{source.tree.as_uri()}", "paddlepaddle>=3.3,<3.4")
     jobs.tune(user)
     jobs.call_an_op(user)
 
