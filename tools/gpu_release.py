@@ -1,6 +1,6 @@
 """Runs all that a release needs a GPU for: the tests, the sanitisers and every measurement.
 
-It needs an installed CUDA build, torch and pytest, and takes under 8 minutes on an H200 with 16
+It needs an installed CUDA build, torch, Triton and pytest, and takes under 8 minutes on an H200 with 16
 cores. Each step's output goes to FOLDER/STEP.txt. Nothing else should use the GPU meanwhile.
 """
 
@@ -56,6 +56,7 @@ def steps(folder: Path) -> dict[str, Step]:
     racecheck = [sanitised("racecheck", "fp8int4", f"few_blocks and {part}") for part in int4_parts]
     benchmark = python(tools / "benchmark.py", "--json", folder / "benchmark.json")
     pretune = python("-m", "paddle_tune.pretune", "--model", "qwen3_8b", "--device", "gpu")
+    example = python(CHECKOUT / "examples" / "sweep_triton.py")
     return {
         "tests": Step([pytest(path) for path in tests]),
         "memcheck": Step(memcheck, 2),
@@ -64,6 +65,7 @@ def steps(folder: Path) -> dict[str, Step]:
         "overheads": Step([python(tools / "overheads.py")], SHOWN_LINES),
         "pretune": Step([[*pretune, "--output", pretuned]]),
         "verify": Step([python("-m", "paddle_tune", "verify", pretuned, "--model", "qwen3_8b")]),
+        "sweep": Step([[*example, "--folder", folder / "sweep"]]),
         "search": Step([python(tools / "search_quality.py", folder / "search")], SHOWN_LINES),
     }
 
