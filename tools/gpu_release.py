@@ -1,6 +1,6 @@
 """Runs all that a release needs a GPU for: the tests, the sanitisers and every measurement.
 
-It needs an installed CUDA build, torch, Triton and pytest, and takes under 8 minutes on an H200 with 16
+It needs an installed CUDA build, torch, Triton and pytest, and takes 6 minutes on an H200 with 16
 cores. Each step's output goes to FOLDER/STEP.txt. Nothing else should use the GPU meanwhile.
 """
 
