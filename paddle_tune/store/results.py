@@ -5,9 +5,8 @@ from typing import NamedTuple
 
 from paddle_tune.store import config_file, log, sweep_entry
 from paddle_tune.store.cell import Cell
+from paddle_tune.store.config_file import Row
 from paddle_tune.store.files import StrPath
-
-_Row = tuple[str, str, str]  # Key, device and config.
 
 
 class Result(NamedTuple):
@@ -71,7 +70,7 @@ def _join_sweeps(
     winners = {(it.key, it.device, it.config): it for it in trials if it.status == "winner"}
     failures = {row: trial for row, trial in latest.items() if trial.failed}
 
-    def joined(rows: Iterable[_Row], known: dict[_Row, log.Trial]) -> list[SweepResult]:
+    def joined(rows: Iterable[Row], known: dict[Row, log.Trial]) -> list[SweepResult]:
         results = [
             SweepResult(device, case, config, known.get((key, device, config)))
             for key, device, config in rows
