@@ -2,10 +2,10 @@
 #pragma once
 
 #include "bindings/paddle_call.h"
-#include "fp8_block/op.h"
-#include "fp8int4/op.h"
-#include "fp8int4/weights.h"
-#include "quantize_fp8/op.h"
+#include "ops/fp8_block/op.h"
+#include "ops/fp8int4/op.h"
+#include "ops/fp8int4/weights.h"
+#include "ops/quantize_fp8/op.h"
 
 namespace paddle_tune {
 

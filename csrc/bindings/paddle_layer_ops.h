@@ -3,9 +3,9 @@
 
 #include "bindings/paddle_call.h"
 #include "core/checks.h"
-#include "gather_rows/op.h"
-#include "matmul/op.h"
-#include "mixed_mm/op.h"
+#include "ops/gather_rows/op.h"
+#include "ops/matmul/op.h"
+#include "ops/mixed_mm/op.h"
 
 namespace paddle_tune {
 

@@ -9,12 +9,12 @@
 #include "core/checks.h"
 #include "core/cpu/simd.h"
 #include "core/table.h"
-#include "fp8_block/op.h"
-#include "fp8int4/layout.h"
-#include "fp8int4/op.h"
-#include "gather_rows/op.h"
-#include "matmul/op.h"
-#include "mixed_mm/op.h"
+#include "gemm/formats/int4.h"
+#include "ops/fp8_block/op.h"
+#include "ops/fp8int4/op.h"
+#include "ops/gather_rows/op.h"
+#include "ops/matmul/op.h"
+#include "ops/mixed_mm/op.h"
 
 namespace py = pybind11;
 using namespace py::literals;

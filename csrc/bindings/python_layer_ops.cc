@@ -1,8 +1,8 @@
 // The ops of a model's other layers in Python: matmul, mixed_mm and gather_rows.
 #include "bindings/python_call.h"
-#include "gather_rows/op.h"
-#include "matmul/op.h"
-#include "mixed_mm/op.h"
+#include "ops/gather_rows/op.h"
+#include "ops/matmul/op.h"
+#include "ops/mixed_mm/op.h"
 
 namespace py = pybind11;
 

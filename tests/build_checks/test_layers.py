@@ -18,8 +18,8 @@ PYTHON_LAYERS = [
 NATIVE_LAYERS = [
     "core",
     "cuda",
-    "fp8int4 fp8_block gather_rows matmul quantize_fp8",
-    "mixed_mm",
+    "gemm",
+    "ops",
     "bindings",
 ]
 

@@ -20,7 +20,7 @@ from paddle_tune.tuning.workloads.protocol import (
 _FAST_ACCUM_BOUND = 1e-2
 _LARGEST_WORKSPACE = 64 * 2**20
 _CHUNK = 1024  # Of K in the reference, so that its float64 copies stay in the cache.
-_ATOM = 16  # The packed layout's side: see csrc/fp8int4/layout.h.
+_ATOM = 16  # The packed layout's side: see csrc/gemm/formats/int4.h.
 
 
 class Fp8Int4(CoreWorkload):

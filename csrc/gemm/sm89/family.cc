@@ -1,0 +1,119 @@
+// The portable family: its configs, what they cost, and their launch.
+#include <cmath>
+
+#include "cuda/launch.h"
+#include "cuda/planning.h"
+#include "gemm/sm89/tiles.h"
+
+namespace paddle_tune::fp8int4 {
+namespace {
+
+struct Choice {
+  int tile = -1;  // In kMmaTiles.
+
+  static Choice of(const Config& config) {
+    const int channels = config.get("tile_n"), tokens = config.get("tile_m");
+    for (int i = 0; i < kMmaTileCount; ++i) {
+      if (kMmaTiles[i].channels() == channels && kMmaTiles[i].tokens() == tokens) return {i};
+    }
+    return {};
+  }
+
+  Config config() const {
+    return {"mma", {{"tile_n", shape().channels()}, {"tile_m", shape().tokens()}}};
+  }
+
+  const MmaTile& shape() const { return kMmaTiles[tile]; }
+
+  int stage_bytes(const Problem& problem) const {
+    return shape().stage_bytes(problem.groupsize, problem.zero_points);
+  }
+  bool fits(const Problem& problem, const DeviceInfo& device) const {
+    return kMmaStages * stage_bytes(problem) <= device.shared_bytes_per_block;
+  }
+};
+
+Cost cost_of(const Choice& choice, const Problem& problem, const DeviceInfo& device) {
+  const MmaTile& tile = choice.shape();
+  const double blocks =
+      1.0 * ceil_div(problem.m, tile.tokens()) * ceil_div(problem.n, tile.channels());
+  const double rounds = std::ceil(blocks / device.processors);
+  const double clocks_per_us = device.clock_hz / 1e6;
+  // About 1024 multiply-adds a clock, and a decode that costs as much as 16 more tokens.
+  const double block_clocks =
+      1.0 * problem.k * tile.channels() * (tile.tokens() + 16 * tile.warps_m) / 1024;
+  Cost cost;
+  // Later cards emulate fp8 mma, and zero points are a second product.
+  const double passes = (device.compute_capability > 89 ? 2 : 1) * (problem.zero_points ? 1.7 : 1);
+  cost.compute = rounds * passes * block_clocks / clocks_per_us;
+  cost.memory = memory_us(problem, device);
+  cost.cache = blocks * problem.k *
+               (tile.channels() / 2.0 + std::min<double>(tile.tokens(), problem.m)) /
+               (24.0 * device.processors * clocks_per_us);
+  // Two stages are in flight, and each takes a trip to memory.
+  cost.overhead = 3 + 0.3 * ceil_div(problem.k, tile.depth());
+  return cost;
+}
+
+class MmaFamily : public Family {
+ public:
+  std::string_view kernel() const override { return "mma"; }
+  bool runs_on(const DeviceInfo& device) const override { return device.compute_capability >= 89; }
+
+  std::vector<Config> candidates(const Problem& problem, const DeviceInfo& device) const override {
+    std::vector<std::pair<double, Choice>> costed;
+    for (int index = 0; index < kMmaTileCount; ++index) {
+      const Choice choice{index};
+      if (choice.fits(problem, device)) {
+        costed.emplace_back(cost_of(choice, problem, device).total(), choice);
+      }
+    }
+    // Beside wgmma, only the best one has a chance.
+    return cuda::cheapest(std::move(costed), 4,
+                          device.compute_capability == 90 ? 1 : kMmaTileCount);
+  }
+
+  std::string why_unusable(const Config& config, const Problem& problem,
+                           const DeviceInfo& device) const override {
+    const std::string unknown = cuda::why_unknown_field(config, {"tile_n", "tile_m"});
+    if (!unknown.empty()) return unknown;
+    const Choice choice = Choice::of(config);
+    if (choice.tile < 0) return "this build has no tile with its tile_n and tile_m";
+    return choice.fits(problem, device) ? "" : "it needs more shared memory than the card has";
+  }
+
+  Cost cost(const Config& config, const Problem& problem, const DeviceInfo& device) const override {
+    return cost_of(Choice::of(config), problem, device);
+  }
+
+  void launch(const Config& config, const Args& args, const DeviceInfo& device,
+              Stream stream) const override {
+    const Choice choice = Choice::of(config);
+    const MmaTile& tile = choice.shape();
+    const Problem& problem = args.problem;
+    const MmaParams p{
+        output_of(args),
+        static_cast<const char*>(args.x),
+        static_cast<const char*>(args.weight),
+        problem.groupsize ? static_cast<const char*>(args.scale) : nullptr,
+        static_cast<const char*>(args.zero_points),
+        {static_cast<int>(ceil_div(problem.m, tile.tokens())),
+         static_cast<int>(ceil_div(problem.n, tile.channels())),
+         cuda::band_height(tile.tokens(), problem.k, device)},
+        static_cast<int>(problem.k),
+        problem.groupsize ? static_cast<int>(ceil_div(problem.k, problem.groupsize)) : 0,
+        choice.stage_bytes(problem)};
+    cuda::launch_kernel(mma_kernel_for(choice.tile, problem.groupsize), &p,
+                        {p.raster.count(), tile.threads(), kMmaStages * p.stage_bytes}, device,
+                        stream);
+  }
+};
+
+}  // namespace
+
+const Family& mma_family() {
+  static const MmaFamily family;
+  return family;
+}
+
+}  // namespace paddle_tune::fp8int4

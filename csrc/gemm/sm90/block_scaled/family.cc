@@ -1,0 +1,216 @@
+// The block-scaled Hopper family: its configs, what they cost, and their launch.
+#include <cmath>
+
+#include "cuda/launch.h"
+#include "cuda/planning.h"
+#include "gemm/sm90/block_scaled/tiles.h"
+
+namespace paddle_tune::fp8_block {
+namespace {
+
+constexpr int kMostUsefulStages = 16;
+
+struct Choice {
+  int tile = -1;  // In kTiles.
+  cuda::ClusterShape cluster;
+  int resident = 1;  // The blocks that share a multiprocessor's shared memory.
+
+  static Choice of(const Config& config) {
+    Choice choice{-1, cuda::cluster_of(config), config.get("resident", 1)};
+    const int channels = config.get("tile_n"), tokens = config.get("tile_m");
+    const int swapped = config.get("tile_swapped"), boxes = config.get("tile_boxes");
+    for (int i = 0; i < kTileCount; ++i) {
+      const Tile& tile = kTiles[i];
+      if (tile.channels == channels && tile.tokens == tokens && tile.swapped == swapped &&
+          tile.boxes == boxes) {
+        choice.tile = i;
+      }
+    }
+    return choice;
+  }
+
+  Config config() const {
+    Config config{"wgmma", {{"tile_n", shape().channels}, {"tile_m", shape().tokens}}};
+    config.fields.emplace_back(shape().swapped ? "tile_swapped" : "tile_boxes",
+                               shape().swapped ? 1 : shape().boxes);
+    cuda::add_launch_fields(config, cluster, resident);
+    return config;
+  }
+
+  const Tile& shape() const { return kTiles[tile]; }
+};
+
+// Returns the number of stages that fit.
+int lay_out(const Choice& choice, const DeviceInfo& device, SharedLayout& shared) {
+  const Tile& tile = choice.shape();
+  int result_bytes = tile.warpgroups() * tile.boxes * 64 * tile.segment() * 2;
+  if (choice.cluster.k > 1) {
+    result_bytes = cuda::split_sum_bytes(tile.channels, tile.tokens, choice.cluster.k, 1);
+  }
+  const int room = cuda::shared_room(choice.resident, device) - result_bytes - kControlBytes;
+  const int stages = std::min(room / (tile.stage_bytes() + tile.scale_bytes()), kMostUsefulStages);
+  shared.results = stages * tile.stage_bytes();
+  shared.scales = shared.results + result_bytes;
+  shared.barriers = shared.scales + stages * tile.scale_bytes();
+  shared.total = shared.barriers + kControlBytes;
+  return stages;
+}
+
+std::string why_choice_unusable(const Choice& choice, const Problem& problem,
+                                const DeviceInfo& device) {
+  if (choice.tile < 0)
+    return "this build has no tile with its tile_n, tile_m, tile_swapped and tile_boxes";
+  const Tile& tile = choice.shape();
+  const cuda::ClusterShape& cluster = choice.cluster;
+  const std::string reason = cuda::why_unlaunchable(cluster, choice.resident, tile.tokens,
+                                                    tile.resident, ceil_div(problem.k, kBlock));
+  if (!reason.empty()) return reason;
+  if (tile.swapped && cluster.n * cluster.m > 1)
+    return "a swapped tile takes no cluster_n or cluster_m";
+  if (cluster.k > 1 && (!tile.swapped || problem.layout != Layout::kDense)) {
+    return "split_k needs a swapped tile and the dense layout";
+  }
+  if (problem.layout == Layout::kContiguous && tile.tokens != kBlock) {
+    return "the contiguous layout needs tile_m=128";
+  }
+  SharedLayout shared;
+  if (lay_out(choice, device, shared) < 3) return "it needs more shared memory than the card has";
+  return {};
+}
+
+cuda::Raster raster_of(const Choice& choice, int64_t rows, const Problem& problem,
+                       const DeviceInfo& device) {
+  const int cluster_tokens = choice.shape().tokens * choice.cluster.m;
+  return {static_cast<int>(ceil_div(rows, cluster_tokens)),
+          static_cast<int>(ceil_div(problem.n, choice.shape().channels * choice.cluster.n)),
+          cuda::band_height(cluster_tokens, problem.k, device)};
+}
+
+// As if every group had the problem's M rows.
+Cost cost_of(const Choice& choice, const Problem& problem, const DeviceInfo& device) {
+  const Tile& tile = choice.shape();
+  const cuda::ClusterShape& cluster = choice.cluster;
+  const cuda::Raster raster = raster_of(choice, problem.m, problem, device);
+  const double blocks = 1.0 * raster.tiles_m * raster.tiles_n * problem.groups * cluster.blocks();
+  const double parts = tile.has_halves() && problem.layout != Layout::kContiguous ? 2 : 1;
+  const double rounds =
+      std::ceil(parts * blocks / cuda::processors_for_clusters(device, cluster.blocks())) / parts;
+  const double stages = ceil_div(ceil_div(problem.k, kBlock), cluster.k);
+  int tokens = tile.swapped ? kFewestTokens : 64;
+  while (tokens < std::min<int64_t>(tile.tokens, problem.m)) tokens += tile.swapped ? tokens : 64;
+
+  // Narrow products are bound by shared memory, and a lone warpgroup idles while it promotes.
+  const int columns = tile.swapped ? tokens : tile.channels;
+  const int products = tile.swapped ? tile.channels / 64 : tokens / 64;
+  const double busy =
+      products * std::max(2.0 * columns, 64.0 + columns) * (tile.swapped ? 1.25 : 1.1);
+  const bool overlaps = choice.resident > 1 && rounds > 1;
+  const double stage_clocks = overlaps ? busy : std::max(busy, 150 + 2.7 * columns);
+  constexpr double kClocksPerUs = 1600;
+  Cost cost;
+  cost.compute = rounds * stages * stage_clocks / kClocksPerUs;
+  cost.memory = problem.groups *
+                (1.0 * problem.n * problem.k + problem.m * (problem.k + 2.0 * problem.n)) /
+                device.memory_bytes_per_second * 1.1e6;
+  cost.cache =
+      blocks * stages * kBlock * (1.0 * tile.channels / cluster.m + 1.0 * tokens / cluster.n) / 7e6;
+  cost.overhead = 2 + (cluster.k > 1 ? 0.6 : 0) +
+                  (cost.compute > cost.memory ? rounds : 1) * tile.channels * tokens * 3e-5;
+  return cost;
+}
+
+class WgmmaFamily : public Family {
+ public:
+  std::string_view kernel() const override { return "wgmma"; }
+  bool runs_on(const DeviceInfo& device) const override { return device.compute_capability == 90; }
+
+  std::vector<Config> candidates(const Problem& problem, const DeviceInfo& device) const override {
+    constexpr cuda::ClusterShape kClusters[] = {{1, 1, 1}, {2, 1, 1}, {1, 2, 1},
+                                                {2, 2, 1}, {1, 1, 2}, {1, 1, 3},
+                                                {1, 1, 4}, {1, 1, 6}, {1, 1, 8}};
+    // Servers give the masked layout a hint of 128 whatever the real counts, so up to there only
+    // tiles that follow the counts will do.
+    const bool must_adapt = problem.layout == Layout::kMasked && problem.m <= kBlock;
+    std::vector<std::pair<double, Choice>> costed;
+    for (int index = 0; index < kTileCount; ++index) {
+      const Tile& tile = kTiles[index];
+      if (must_adapt && !tile.swapped) continue;
+      const int64_t tiles = ceil_div(problem.m, tile.tokens) * ceil_div(problem.n, tile.channels);
+      for (const cuda::ClusterShape& cluster : kClusters) {
+        if (cluster.k > 1 && tiles * cluster.k > 2 * device.processors) continue;
+        if (cluster.m > ceil_div(problem.m, tile.tokens)) continue;
+        for (int resident = 1; resident <= tile.resident; ++resident) {
+          const Choice choice{index, cluster, resident};
+          if (!why_choice_unusable(choice, problem, device).empty()) continue;
+          costed.emplace_back(cost_of(choice, problem, device).total(), choice);
+        }
+      }
+    }
+    return cuda::cheapest(std::move(costed), 1.7, 64);
+  }
+
+  std::string why_unusable(const Config& config, const Problem& problem,
+                           const DeviceInfo& device) const override {
+    const std::string unknown =
+        cuda::why_unknown_field(config, {"tile_n", "tile_m", "tile_swapped", "tile_boxes",
+                                         "split_k", "cluster_n", "cluster_m", "resident"});
+    return unknown.empty() ? why_choice_unusable(Choice::of(config), problem, device) : unknown;
+  }
+
+  Cost cost(const Config& config, const Problem& problem, const DeviceInfo& device) const override {
+    return cost_of(Choice::of(config), problem, device);
+  }
+
+  void launch(const Config& config, const Args& args, const DeviceInfo& device,
+              Stream stream) const override {
+    const Choice choice = Choice::of(config);
+    const Tile& tile = choice.shape();
+    const Problem& problem = args.problem;
+    const int matrices = problem.layout == Layout::kMasked ? problem.groups : 1;
+    Params p = {};
+    const cuda::Matrices x{args.lhs, 1, problem.k, args.rows, matrices};
+    if (tile.swapped) {
+      for (int level = 0; kFewestTokens << level <= tile.tokens; ++level) {
+        p.x[level] = cuda::make_tensor_map(x, kBlock, kFewestTokens << level, true);
+      }
+    } else {
+      p.x[0] = cuda::make_tensor_map(x, kBlock, tile.tokens / choice.cluster.n, true);
+      p.out = cuda::make_tensor_map({args.out, 2, problem.n, args.rows, matrices}, tile.segment(),
+                                    64, true);
+    }
+    const cuda::Matrices weights{args.rhs, 1, problem.k, problem.n, problem.groups};
+    const int slice_channels = tile.channels / choice.cluster.m;
+    p.weight = cuda::make_tensor_map(weights, kBlock, slice_channels, true);
+    if (tile.has_halves()) {
+      p.half_weight = cuda::make_tensor_map(weights, kBlock, slice_channels / 2, true);
+    }
+    p.args = args;
+    p.stages = lay_out(choice, device, p.shared);
+    p.raster = raster_of(choice, args.rows, problem, device);
+    p.depth_stages = cuda::Shares::of(ceil_div(problem.k, kBlock), choice.cluster.k);
+    p.cluster = choice.cluster;
+    p.split_run = cuda::split_run(tile.tokens, choice.cluster.k);
+    const cuda::Raster first_rows{1, p.raster.tiles_n * problem.groups, 1};
+    p.prefetch = cuda::plan_prefetch(first_rows, p.cluster, ceil_div(problem.k, kBlock),
+                                     tile.channels * kBlock, choice.resident, device);
+    p.weights_read_once = problem.m <= tile.tokens * choice.cluster.m;
+    p.out_outgrows_l2 = 2 * problem.groups * problem.m * problem.n > device.l2_bytes / 2;
+
+    const int blocks = p.cluster.blocks();
+    const int64_t most = int64_t{p.raster.count()} * matrices * (tile.has_halves() ? 2 : 1);
+    const int at_once = cuda::processors_for_clusters(device, blocks) / blocks * choice.resident;
+    p.clusters = p.cluster.k > 1 ? most : std::min<int64_t>(most, at_once);
+    cuda::launch_kernel(kernel_for(choice.tile), &p,
+                        {int64_t{p.clusters} * blocks, tile.threads(), p.shared.total, blocks},
+                        device, stream);
+  }
+};
+
+}  // namespace
+
+const Family& wgmma_family() {
+  static const WgmmaFamily family;
+  return family;
+}
+
+}  // namespace paddle_tune::fp8_block

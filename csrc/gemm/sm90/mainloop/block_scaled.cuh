@@ -1,0 +1,191 @@
+// An upright tile's consumers: each warpgroup takes 64 tokens and all the channels.
+//
+// A warpgroup alternates between a product and its promotion, which runs at a third of its speed
+// beside the other warpgroup's product. The tensor cores stay busy only if nothing else lies
+// between two products. So all else happens while one runs: reading scales, waiting for the next
+// stage, finding the next tile, and storing the one before.
+#pragma once
+
+#include "cuda/convert.cuh"
+#include "gemm/sm90/block_scaled/cta.cuh"
+#include "gemm/sm90/epilogue/tma_store.cuh"
+
+namespace paddle_tune::fp8_block {
+
+template <class B>
+class UprightConsumer {
+ public:
+  __device__ UprightConsumer(const B& block, cuda::Pipeline& pipeline, WorkQueue& queue, int warp)
+      : block_(block),
+        pipeline_(pipeline),
+        queue_(queue),
+        warp_(warp),
+        first_token_(warpgroup() * cuda::kWgmmaRows),
+        scales_offset_(4 * (16 * warp + cuda::lane_index() / 4)),
+        boxes_(block.shared + block.p.shared.results, warpgroup(), 1 + warpgroup()) {}
+
+  __device__ void run() {
+    next_ = queue_.pop();
+    while (next_.tokens >= 0) {
+      if (!has_tokens(next_)) {
+        skip_tile();
+      } else if (B::is_half(next_)) {
+        multiply_tiles<1>();
+      } else {
+        multiply_tiles<kMostPasses>();
+      }
+    }
+    boxes_.finish();
+  }
+
+ private:
+  static constexpr int kMostPasses = B::kHasHalves ? 2 : 1;
+  static constexpr int kPassChannels = B::kChannels / kMostPasses;
+  static constexpr int kSegmentSums = B::kSegment / 2;
+
+  __device__ int warpgroup() const { return warp_ / cuda::kWarpgroupWarps; }
+  __device__ int stages() const { return block_.p.depth_stages.each; }
+  __device__ bool has_tokens(const Work& work) const { return work.tokens > first_token_; }
+
+  __device__ void skip_tile() {
+    for (int i = 0; i < stages(); ++i, pipeline_.advance()) {
+      pipeline_.wait_until_full();
+      pipeline_.release(pipeline_.stage());
+    }
+    next_ = queue_.pop();
+  }
+
+  // Half a tile is a block's last.
+  template <int kPasses>
+  __device__ bool can_go_on() const {
+    return kPasses == kMostPasses && has_tokens(next_) && !B::is_half(next_);
+  }
+
+  template <int kPasses>
+  __device__ void multiply_tiles() {
+    Work work = next_;
+    aim();
+    pipeline_.wait_until_full();
+#pragma unroll 1
+    for (bool is_first = true; is_first || can_go_on<kPasses>(); is_first = false) {
+      start(0);
+      if (!is_first) store<kPasses>(work);
+      work = next_;
+      finish_stage<kPasses, true>(stages() == 1);
+#pragma unroll 1
+      for (int left = stages() - 1; left > 0; --left) {
+        start(0);
+        finish_stage<kPasses, false>(left == 1);
+      }
+    }
+    store<kPasses>(work);
+  }
+
+  __device__ void aim() {
+    x_tile_ = block_.describe(block_.x(0) + first_token_ * kBlock, pipeline_.stage());
+    weights_tile_ = block_.describe(block_.weights(0), pipeline_.stage());
+    cuda::pin(x_tile_);
+    cuda::pin(weights_tile_);
+  }
+
+  __device__ void start(int pass) {
+    start_product(sums_, x_tile_, cuda::advance_tile(weights_tile_, pass * kPassChannels * kBlock));
+  }
+
+  // A lane's scales in one stage: those of its two tokens, and of each segment.
+  struct Scales {
+    float tokens[2], segments[4];
+
+    __device__ void multiply(float (&factors)[2 * B::kSegments]) const {
+#pragma unroll
+      for (int i = 0; i < 2 * B::kSegments; ++i) {
+        // A tile of whole scale blocks has the same scale in both segments of each.
+        factors[i] = tokens[i % 2] * segments[B::kChannels % kBlock ? i / 2 : i / 4 * 2];
+      }
+    }
+  };
+
+  __device__ Scales read_scales(int stage) const {
+    const uint32_t tokens = block_.token_scales(stage) + scales_offset_;
+    const float4 weights = cuda::load_shared_float4(block_.weight_scales(stage));
+    return {{__uint_as_float(cuda::load_shared(tokens)),
+             __uint_as_float(cuda::load_shared(tokens + 32))},
+            {weights.x, weights.y, weights.z, weights.w}};
+  }
+
+  // The stage's first product is running.
+  template <int kPasses, bool kOpensTile>
+  __device__ void finish_stage(bool ends_tile) {
+    const int stage = pipeline_.stage();
+    const Scales scales = read_scales(stage);
+    float factors[2 * B::kSegments];
+    if constexpr (kPasses > 1) scales.multiply(factors);
+    pipeline_.advance();
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      if (pass > 0) start(pass);
+      if (pass == kPasses - 1) {
+        aim();
+        if (ends_tile) next_ = queue_.pop();
+        if constexpr (kPasses == 1) {
+          // Between the two branches, the compiler can move this neither among the wgmmas nor
+          // behind the wait for them.
+          scales.multiply(factors);
+          cuda::pin(factors);
+        }
+        if (!ends_tile || can_go_on<kPasses>()) pipeline_.wait_until_full();
+      }
+      cuda::wgmma_wait<0>();
+      cuda::pin(sums_);
+      if (pass == kPasses - 1) pipeline_.release(stage);
+#pragma unroll
+      for (int j = 0; j < kPassChannels / 2; ++j) {
+        const int i = pass * kPassChannels / 2 + j;
+        const float product = sums_[j] * factors[i / kSegmentSums * 2 + i % 4 / 2];
+        totals_[i] = kOpensTile ? product : totals_[i] + product;
+      }
+      cuda::pin(totals_);
+    }
+  }
+
+  template <int kPasses>
+  __device__ void store(const Work& work) const {
+    constexpr int kSegments = kPasses * kPassChannels / B::kSegment;
+    const Params& p = block_.p;
+    const int lane = cuda::lane_index();
+    const int row = warp_ % cuda::kWarpgroupWarps * 16 + lane % 16;
+    const auto place_of = [&](int segment) {
+      return cuda::Coordinates{work.channel + segment * B::kSegment, work.token + first_token_,
+                               block_.matrix(work)};
+    };
+    boxes_.begin();
+#pragma unroll
+    for (int segment = 0; segment < kSegments; ++segment) {
+#pragma unroll
+      for (int part = 0; part < B::kSegment / 16; ++part) {
+        const float* sums = totals_ + segment * kSegmentSums + 8 * part;
+        uint32_t pairs[4];
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          pairs[i] = cuda::pack_pair(sums[2 * i], sums[2 * i + 1], DType::kBFloat16);
+        }
+        cuda::store_matrices(boxes_.address(segment, row, 32 * part + lane / 16 * 16), pairs);
+      }
+      boxes_.template send<kSegments>(
+          segment, p.out, place_of,
+          p.out_outgrows_l2 ? cuda::Eviction::kFirst : cuda::Eviction::kNormal);
+    }
+    __syncwarp();  // Else the compiler takes the main loop out of the uniform registers.
+  }
+
+  const B& block_;
+  cuda::Pipeline& pipeline_;
+  WorkQueue& queue_;
+  int warp_, first_token_, scales_offset_;
+  cuda::BoxStore<cuda::kWgmmaRows, B::kSegments, B::kBoxBuffers, B::kSegment> boxes_;
+  Work next_;
+  uint64_t x_tile_, weights_tile_;
+  float totals_[B::kChannels / 2] = {}, sums_[kPassChannels / 2] = {};
+};
+
+}  // namespace paddle_tune::fp8_block

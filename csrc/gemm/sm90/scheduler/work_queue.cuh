@@ -1,0 +1,67 @@
+// Hands a block's tiles from the warp that finds them to all its other warps.
+#pragma once
+
+#include "cuda/hopper.cuh"
+#include "gemm/sm90/block_scaled/tiles.h"
+
+namespace paddle_tune::fp8_block {
+
+struct alignas(16) Work {
+  int token, channel, group;
+  int16_t tokens;        // The real ones, which come first; negative once there is no more work.
+  bool shares_weights;   // Whether the cluster's blocks along M have the same expert.
+  bool is_half = false;  // Whether it has only half a tile's channels.
+};
+
+// A slot is a Work and two mbarriers: `full`, and `empty` once every reading warp is done with it.
+// Each method is for one whole warp.
+class WorkQueue {
+ public:
+  __device__ explicit WorkQueue(uint32_t slots) : slots_(slots) {}
+
+  // By one lane of each warp.
+  __device__ void init(int warp, int reading_warps) {
+    count_ = warp;
+    if (count_ >= kQueuedWork) return;
+    cuda::init_barrier(full(), 1);
+    cuda::init_barrier(empty(), reading_warps);
+  }
+
+  __device__ void push(const Work& work) {
+    cuda::wait(empty(), parity() ^ 1);
+    if (cuda::elect_one_lane()) {
+      cuda::store_shared(slot(), reinterpret_cast<const float4&>(work));
+      cuda::arrive(full());
+    }
+    ++count_;
+  }
+
+  // A main loop reads this again when it ends, to spare the registers.
+  __device__ Work front() const {
+    cuda::wait(full(), parity());
+    const float4 bits = cuda::load_shared_float4(slot());
+    const auto field = [](float value) { return cuda::uniform(__float_as_int(value)); };
+    const int last = field(bits.w);
+    return {field(bits.x),         field(bits.y),        field(bits.z), static_cast<int16_t>(last),
+            (last & 1 << 16) != 0, (last & 1 << 24) != 0};
+  }
+
+  __device__ Work pop() {
+    const Work work = front();
+    __syncwarp();
+    cuda::arrive_if(cuda::lane_index() == 0, empty());
+    ++count_;
+    return work;
+  }
+
+ private:
+  __device__ uint32_t slot() const { return slots_ + count_ % kQueuedWork * kWorkSlotBytes; }
+  __device__ uint32_t full() const { return slot() + sizeof(Work); }
+  __device__ uint32_t empty() const { return full() + cuda::kBarrierBytes; }
+  __device__ uint32_t parity() const { return count_ / kQueuedWork % 2; }
+
+  uint32_t slots_;
+  unsigned count_ = 0;
+};
+
+}  // namespace paddle_tune::fp8_block

@@ -1,4 +1,0 @@
-// One dtype a file, so that they compile in parallel.
-#include "mixed_mm/gpu/kernel.cuh"
-
-template const void* paddle_tune::mixed_mm::kernel_for<paddle_tune::DType::kFloat16>(int, bool);

@@ -1,0 +1,218 @@
+#include "ops/fp8int4/weights.h"
+
+#include <cmath>
+
+#include "core/checks.h"
+#include "core/cpu/floats.h"
+#include "core/cpu/simd.h"
+#include "core/cpu/threads.h"
+#include "gemm/formats/int4.h"
+
+namespace paddle_tune::fp8int4 {
+namespace {
+
+constexpr int kPanelWidth = 1024;  // A page of float32, so that the prefetcher follows each row.
+constexpr int kPanelHeight = 256;  // For packing alone.
+constexpr float kLargestWeight = 7;
+
+// Some rows and columns of a [K,N] matrix: one task.
+struct Panel {
+  int64_t k, end_k, column;
+  int columns;
+};
+
+template <class Task>
+void for_each_panel(const Shape& k_by_n, int64_t height, const Task& task) {
+  const int64_t k = k_by_n[0], n = k_by_n[1], across = ceil_div(n, kPanelWidth);
+  cpu::parallel_for(ceil_div(k, height) * across, 4.0 * k * n, [&](int64_t index) {
+    const int64_t top = index / across * height, left = index % across * kPanelWidth;
+    task(Panel{top, std::min(top + height, k), left,
+               static_cast<int>(std::min<int64_t>(kPanelWidth, n - left))});
+  });
+}
+
+// load_row(k, q) writes one row of the panel's weights.
+template <class LoadRow>
+void pack_panel(const Panel& panel, const Tensor& weight, const LoadRow& load_row) {
+  // encode_nibble without its branch.
+  const auto code = [](int8_t q) -> uint8_t { return (q * 2) ^ (q >> 7); };
+  const int pairs_across = panel.columns / 2;
+  for (int64_t k = panel.k; k < panel.end_k; k += kAtomSize) {
+    uint8_t pairs[kAtomSize][kPanelWidth / 2];
+    for (int row = 0; row < kAtomSize; ++row) {
+      int8_t q[kPanelWidth];
+      load_row(k + row, q);
+      for (int i = 0; i < pairs_across; ++i)
+        pairs[row][i] = code(q[2 * i]) | code(q[2 * i + 1]) << 4;
+    }
+    for (int i = 0; i < pairs_across; ++i) {
+      uint8_t* const run = static_cast<uint8_t*>(weight.data) +
+                           byte_offset(k, panel.column + 2 * i, weight.shape[1]);
+      for (int row = 0; row < kAtomSize; ++row) run[row] = pairs[row][i];
+    }
+  }
+}
+
+// As magnitude_bits, so that a NaN wins.
+void find_absmax(const Tensor& w, const Panel& panel, int32_t* absmax) {
+  std::fill_n(absmax, panel.columns, 0);
+  for (int64_t k = panel.k; k < panel.end_k; ++k) {
+    float row[kPanelWidth];
+    cpu::load_floats(w.data, w.dtype, k * w.shape[1] + panel.column, panel.columns, row);
+    for (int i = 0; i < panel.columns; ++i) {
+      absmax[i] = std::max(absmax[i], cpu::magnitude_bits(row[i]));
+    }
+  }
+}
+
+[[noreturn]] void refuse_column(const Tensor& w, const Panel& panel, int64_t column, float absmax,
+                                DType scale_dtype) {
+  for (int64_t k = panel.k; k < panel.end_k; ++k) {
+    float value;
+    cpu::load_floats(w.data, w.dtype, k * w.shape[1] + column, 1, &value);
+    if (!std::isfinite(value)) {
+      fail("w[", k, ", ", column, "] is ", std::isnan(value) ? "NaN" : "infinite",
+           ", but the weights to quantise must be finite");
+    }
+  }
+  fail("column ", column, " of w reaches ", absmax, ", so its scale overflows ",
+       name_of(scale_dtype), "; use a scale_dtype of bfloat16 or float32");
+}
+
+void quantize_panel(const Tensor& w, const Panel& panel, const Tensor& weight, const Tensor& scale,
+                    int64_t first_scale) {
+  int32_t absmax[kPanelWidth];
+  cpu::run_vectorised([&] { find_absmax(w, panel, absmax); });
+
+  float divisor[kPanelWidth];
+  for (int i = 0; i < panel.columns; ++i) {
+    divisor[i] = cpu::bit_cast<float>(absmax[i]) / kLargestWeight;
+  }
+  // Weights are divided by the scale as it is stored, after rounding.
+  cpu::store_floats(divisor, panel.columns, scale.data, scale.dtype, first_scale);
+  cpu::load_floats(scale.data, scale.dtype, first_scale, panel.columns, divisor);
+  for (int i = 0; i < panel.columns; ++i) {
+    if (!std::isfinite(divisor[i])) {
+      refuse_column(w, panel, panel.column + i, cpu::bit_cast<float>(absmax[i]), scale.dtype);
+    }
+    if (divisor[i] == 0) divisor[i] = INFINITY;  // Gives weights of zero.
+  }
+
+  cpu::run_vectorised([&] {
+    pack_panel(panel, weight, [&](int64_t k, int8_t* __restrict q) {
+      // Adding 0.5 itself would carry the float just below 0.5 up to 1.
+      constexpr float kJustBelowHalf = 0.49999997f;
+      const int columns = panel.columns;
+      float row[kPanelWidth];
+      cpu::load_floats(w.data, w.dtype, k * w.shape[1] + panel.column, columns, row);
+      for (int i = 0; i < columns; ++i) {
+        const float ratio = row[i] / divisor[i];
+        const int rounded = static_cast<int>(ratio + std::copysign(kJustBelowHalf, ratio));
+        q[i] = std::clamp<int>(rounded, -kLargestWeight, kLargestWeight);
+      }
+    });
+  });
+}
+
+void check_range(const Tensor& q, const Panel& panel) {
+  for (int64_t k = panel.k; k < panel.end_k; ++k) {
+    const int8_t* const row = static_cast<const int8_t*>(q.data) + k * q.shape[1] + panel.column;
+    const auto excess = [row](int i) -> uint8_t { return (row[i] + 8) & 0xf0; };
+    uint8_t any = 0;
+    for (int i = 0; i < panel.columns; ++i) any |= excess(i);
+    for (int i = 0; any && i < panel.columns; ++i) {
+      if (!excess(i)) continue;
+      fail("q[", k, ", ", panel.column + i, "] is ", int{row[i]}, ", but must be from -8 to 7");
+    }
+  }
+}
+
+Shape packed_shape_of(const char* name, const Shape& k_by_n) {
+  check_rank(name, k_by_n, 2, "[K, N]");
+  check_k(k_by_n[0], name);
+  check_n(k_by_n[1], name);
+  return {blocks_in(k_by_n[1], 2), k_by_n[0]};
+}
+
+// Checks a [K,N] matrix against its packed form.
+Placement check_pair(const char* name, const Tensor& matrix, const Tensor& weight) {
+  check_dtype("weight", weight, {DType::kInt8});
+  check_shape("weight", weight.shape, packed_shape_of(name, matrix.shape), "[N/2, K]");
+  if (matrix.device != kCpu) {
+    fail(name, " is on ", device_label(matrix.device), ", but must be on the cpu");
+  }
+  const Placement placement(name, matrix);
+  placement.check_dense("weight", weight);
+  return placement;
+}
+
+}  // namespace
+
+Shape packed_shape(const Shape& k_by_n) { return packed_shape_of("the weights", k_by_n); }
+
+Shape unpacked_shape(const Shape& packed) {
+  check_rank("weight", packed, 2, "[N/2, K]");
+  const int64_t n = packed[0] < 0 ? kUnknownSize : 2 * packed[0];
+  check_k(packed[1], "weight");
+  check_n(n, "weight");
+  return {packed[1], n};
+}
+
+Shape scale_shape(const Shape& k_by_n, int groupsize) {
+  packed_shape(k_by_n);
+  if (checked_groupsize(groupsize) == 0) return {k_by_n[1]};
+  return {blocks_in(k_by_n[0], groupsize), k_by_n[1]};
+}
+
+int checked_groupsize(int groupsize) {
+  if (groupsize == -1 || groupsize == 0) return 0;
+  if (groupsize == 32 || groupsize == 64 || groupsize == 128) return groupsize;
+  fail("groupsize is ", groupsize, ", but must be 32, 64, 128, or -1 for one scale a channel");
+}
+
+void quantize(const Tensor& w, int groupsize, const Tensor& weight, const Tensor& scale) {
+  check_floating("w", w);
+  check_floating("scale", scale);
+  check_pair("w", w, weight).check_dense("scale", scale);
+  const bool grouped = checked_groupsize(groupsize) != 0;
+  check_shape("scale", scale.shape, scale_shape(w.shape, groupsize),
+              grouped ? "[ceil(K/groupsize), N]" : "[N]");
+  const int64_t height = grouped ? groupsize : w.shape[0];
+  for_each_panel(w.shape, height, [&](const Panel& panel) {
+    quantize_panel(w, panel, weight, scale, panel.k / height * w.shape[1] + panel.column);
+  });
+}
+
+void pack(const Tensor& q, const Tensor& weight) {
+  check_dtype("q", q, {DType::kInt8});
+  check_pair("q", q, weight);
+  for_each_panel(q.shape, kPanelHeight, [&](const Panel& panel) {
+    check_range(q, panel);
+    pack_panel(panel, weight, [&](int64_t k, int8_t* row) {
+      std::copy_n(static_cast<const int8_t*>(q.data) + k * q.shape[1] + panel.column, panel.columns,
+                  row);
+    });
+  });
+}
+
+void unpack(const Tensor& weight, const Tensor& q) {
+  check_dtype("q", q, {DType::kInt8});
+  check_shape("q", q.shape, unpacked_shape(weight.shape), "[K, N]");
+  check_pair("q", q, weight);
+  const int64_t total_k = q.shape[0], n = q.shape[1];
+  for_each_panel(q.shape, kPanelHeight, [&](const Panel& panel) {
+    for (int64_t k = panel.k; k < panel.end_k; k += kAtomSize) {
+      for (int64_t column = panel.column; column < panel.column + panel.columns; column += 2) {
+        const uint8_t* const run =
+            static_cast<const uint8_t*>(weight.data) + byte_offset(k, column, total_k);
+        int8_t* pair = static_cast<int8_t*>(q.data) + k * n + column;
+        for (int row = 0; row < kAtomSize; ++row, pair += n) {
+          pair[0] = decode_nibble(run[row] & 15);
+          pair[1] = decode_nibble(run[row] >> 4);
+        }
+      }
+    }
+  });
+}
+
+}  // namespace paddle_tune::fp8int4

@@ -1,0 +1,105 @@
+#include "ops/gather_rows/op.h"
+
+#include "core/checks.h"
+#include "core/dispatch.h"
+#include "ops/gather_rows/problem.h"
+
+namespace paddle_tune::gather_rows {
+namespace {
+
+constexpr int kAda = 89;
+
+struct Op {
+  using Problem = gather_rows::Problem;
+  using Args = gather_rows::Args;
+
+  static const std::vector<const Family*>& families() {
+    static const std::vector<const Family*> all = {
+        &cpu_family(),
+#ifdef PADDLE_TUNE_CUDA
+        &copy_family(),
+#endif
+    };
+    return all;
+  }
+
+  static void check_device(const DeviceInfo& device) {
+    if (device.index != kCpu && device.compute_capability < kAda) {
+      fail(device.name, " is sm_", device.compute_capability, ", but gather_rows needs sm_", kAda,
+           " (Ada) or later; use such a card, or tensors on the CPU");
+    }
+  }
+
+  static std::string name(const Problem& problem) { return op_name(problem.index_dtype); }
+  static std::string variant(const Problem& problem) { return name(problem); }
+  static int groups(const Problem&) { return 1; }
+  static int64_t name_id(const Problem& problem) { return static_cast<int>(problem.index_dtype); }
+
+  static std::optional<Problem> parse(const Cell& cell) {
+    for (const DType dtype : {DType::kInt32, DType::kInt64}) {
+      if (op_name(dtype) != cell.op) continue;
+      if (cell.k != 1) fail("K=", cell.k, " must be 1 for gather_rows, whose N is a row's bytes");
+      return Problem{cell.m, cell.n, cell.k, dtype};
+    }
+    return std::nullopt;
+  }
+};
+
+const SearchSpace::Registration registration(Dispatcher<Op>::search_space);
+
+void check_dtypes(const Operands& operands, const Tensor& out) {
+  const Tensor& x = operands.x;
+  if (x.element_bytes() == 0) {
+    fail<TypeError>("x is ", x.dtype_name(), ", but must have elements that are plain bytes");
+  }
+  check_dtype("index", operands.index, {DType::kInt32, DType::kInt64});
+  if (out.dtype_name() != x.dtype_name()) {
+    fail<TypeError>("out, which follows x, is ", out.dtype_name(), ", but must be ",
+                    x.dtype_name());
+  }
+  if (out.element_bytes() != x.element_bytes()) {
+    fail<TypeError>("out has elements of ", out.element_bytes(), " bytes, but those of x have ",
+                    x.element_bytes());
+  }
+}
+
+int64_t row_bytes(const Tensor& x) {
+  const int64_t elements = Shape(x.shape.begin() + 1, x.shape.rank() - 1).elements();
+  if (elements > kLargestSize / x.element_bytes()) {
+    fail("x has shape ", x.shape, ", but a row may have at most ", kLargestSize, " bytes");
+  }
+  return elements * x.element_bytes();
+}
+
+}  // namespace
+
+Shape output_shape(const Operands& operands) {
+  const Shape& x = operands.x.shape;
+  if (x.rank() == 0) fail("x has shape [], but must be [rows, ...]");
+  Shape shape = operands.index.shape;
+  check_rows(shape.elements(), "index");
+  for (int axis = 1; axis < x.rank(); ++axis) shape.push_back(x[axis]);
+  return shape;
+}
+
+void gather(const Operands& operands, const Tensor& out, const CallOptions& options) {
+  const auto& [x, index] = operands;
+  check_dtypes(operands, out);
+  check_shape("out", out.shape, output_shape(operands), "that of index, then that of a row");
+  if (out.shape.elements() == 0) return;
+  const Placement placement("index", index.device);  // x may be empty, and so on no true device.
+  placement.check_dense("index", index);
+  placement.check_dense("x", x);
+  placement.check_dense("out", out);
+
+  const Args args{{index.shape.elements(), row_bytes(x), 1, index.dtype},
+                  x.data,
+                  x.shape[0],
+                  index.data,
+                  out.data};
+  Dispatcher<Op>::Launcher(args.problem, out.device, options).launch(args);
+}
+
+std::string op_name(DType index_dtype) { return concat("gather_rows.", name_of(index_dtype)); }
+
+}  // namespace paddle_tune::gather_rows
