@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarking import cases, compiling, summary
+from benchmarks.suite import cases, compiling, summary
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -36,7 +36,7 @@ def is_wanted(case: cases.Case, args: argparse.Namespace) -> bool:
 
 
 def measure(args: argparse.Namespace) -> summary.Results:
-    from benchmarking import running
+    from benchmarks.suite import running
 
     wanted = [case for case in cases.all_cases() if is_wanted(case, args)]
     results: summary.Results = {"device": running.device_name(), "rows": []}
@@ -56,7 +56,7 @@ def main() -> int:
         results = json.loads(args.summarise.read_text()) if args.summarise else measure(args)
         print(summary.tables(results))
         if args.plot:
-            from benchmarking.plot import plot
+            from benchmarks.suite.plot import plot
 
             plot(results, args.plot)
     except (ImportError, OSError, RuntimeError, ValueError) as error:

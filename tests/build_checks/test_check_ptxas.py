@@ -18,7 +18,7 @@ SERIALISED = (
 
 
 def check(path):
-    command = [sys.executable, ROOT / "tools" / "check_ptxas.py", path]
+    command = [sys.executable, ROOT / "tools" / "checks" / "check_ptxas.py", path]
     return subprocess.run(command, capture_output=True, text=True)
 
 

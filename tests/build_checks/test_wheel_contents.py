@@ -6,7 +6,7 @@ import zipfile
 import pytest
 from command_line import ROOT
 
-from tools.installing import wheel_contents
+from tools.checks.installing import wheel_contents
 
 CORE = "paddle_tune/libpaddle_tune_core.so"
 METADATA = "paddle_tune-1.dist-info/METADATA"

@@ -5,7 +5,7 @@ import runpy
 import pytest
 from command_line import ROOT
 
-TARGETS = runpy.run_path(str(ROOT / "tools" / "fuzz_targets.py"))["TARGETS"]
+TARGETS = runpy.run_path(str(ROOT / "tools" / "checks" / "fuzz_targets.py"))["TARGETS"]
 
 
 @pytest.mark.parametrize("name", TARGETS)

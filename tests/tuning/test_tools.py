@@ -14,10 +14,12 @@ def lines_of(tool, *words):
 
 
 def test_kills_at_random_moments_lose_no_saved_winner():
-    assert lines_of("kill_tunes.py", "--kills", "3")[0].startswith("3 kills")
+    assert lines_of("checks/kill_tunes.py", "--kills", "3")[0].startswith("3 kills")
 
 
 def test_the_growth_tool_runs_its_jobs():
-    lines = lines_of("growth.py", "--sizes", "1", "--skip", "fit", "sweep", "resume-sweep")
+    lines = lines_of(
+        "benchmarks/growth.py", "--sizes", "1", "--skip", "fit", "sweep", "resume-sweep"
+    )
     assert lines[0].startswith("size 1: 148 entries")
     assert {"tune", "resume", "report"} < {line.split()[0] for line in lines}

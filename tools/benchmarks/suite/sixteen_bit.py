@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 
-from benchmarking import timing
-from benchmarking.cases import Case
-from benchmarking.timing import Contender
 from paddle_tune import _core
 from paddle_tune.store.cell import Cell
+
+from . import timing
+from .cases import Case
+from .timing import Contender
 
 
 def _is_transposed(case: Case) -> bool:

@@ -2,11 +2,12 @@
 
 import torch
 
-from benchmarking import timing
-from benchmarking.cases import Case
-from benchmarking.timing import Contender
 from paddle_tune import _core
 from paddle_tune.store.cell import Cell
+
+from . import timing
+from .cases import Case
+from .timing import Contender
 
 COPIES = 8  # Sets of indices. No two share a row, so none finds its rows in L2.
 

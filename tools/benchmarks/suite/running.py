@@ -7,12 +7,13 @@ from pathlib import Path
 import torch
 
 import paddle_tune
-from benchmarking import fp8_block, fp8int4, gather, sixteen_bit, timing
-from benchmarking.cases import Case
-from benchmarking.summary import Row
 from paddle_tune import _core
 from paddle_tune.store.cell import Cell
 from paddle_tune.tuning import tune
+
+from . import fp8_block, fp8int4, gather, sixteen_bit, timing
+from .cases import Case
+from .summary import Row
 
 CONTENDERS = {
     "fp8int4": fp8int4,

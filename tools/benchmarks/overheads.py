@@ -9,7 +9,7 @@ from functools import partial
 from statistics import median
 
 import torch
-from benchmarking import timing
+from suite import timing
 
 import paddle_tune
 from paddle_tune import _core

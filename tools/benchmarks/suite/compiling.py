@@ -7,7 +7,7 @@ import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 from importlib.util import find_spec
 
-from benchmarking.cases import REGIMES, Case
+from .cases import REGIMES, Case
 
 _PEERS = {"fp8_block": "deep_gemm", "fp8int4": "humming"}
 
@@ -15,7 +15,7 @@ _PEERS = {"fp8_block": "deep_gemm", "fp8int4": "humming"}
 def _call_peers(cases: list[Case]) -> None:
     import torch
 
-    from benchmarking.running import CONTENDERS
+    from .running import CONTENDERS
 
     for case in cases:
         for peer in CONTENDERS[case.op].Trial(case).peers().values():

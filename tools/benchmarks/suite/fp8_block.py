@@ -7,11 +7,12 @@ from typing import Any, Literal, cast
 import numpy as np
 import torch
 
-from benchmarking import timing
-from benchmarking.cases import Case
-from benchmarking.timing import Contender
 from paddle_tune import _core
 from paddle_tune.store.cell import Cell
+
+from . import timing
+from .cases import Case
+from .timing import Contender
 
 BLOCK = 128
 MASKED_ROWS = 512  # The room of each expert.

@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 
-from benchmarking import timing
-from benchmarking.cases import REGIMES, Case
-from benchmarking.timing import Contender
 from paddle_tune import _core
 from paddle_tune.store.cell import Cell
+
+from . import timing
+from .cases import REGIMES, Case
+from .timing import Contender
 
 # Humming quantises the weights itself, so its output is held against the unquantised ones.
 QUANTISATION_BOUND = 0.25
@@ -148,7 +149,7 @@ class Trial:
         return Contender(call, len(copies), lambda: self._error(sampled), QUANTISATION_BOUND)
 
     def _read_floor(self) -> Contender:
-        from benchmarking.read_floor import WORDS, read
+        from .read_floor import WORDS, read
 
         _, copies = _our_weights(self.case.n, self.case.k, _groupsize(self.case))
         sink = torch.empty(WORDS, dtype=torch.int32, device="cuda")

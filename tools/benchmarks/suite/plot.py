@@ -6,7 +6,7 @@ from statistics import geometric_mean
 import matplotlib
 from matplotlib.figure import Figure
 
-from benchmarking import cases, summary
+from . import cases, summary
 
 LINES = [
     ("per channel, over cuBLASLt fp8", "channel", "cublaslt_fp8"),

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from statistics import geometric_mean
 from typing import TypedDict
 
-from benchmarking import cases
+from . import cases
 
 
 class Row(TypedDict):

@@ -1,0 +1,135 @@
+"""Runs all that a release needs a GPU for: the tests, the sanitisers and every measurement.
+
+It needs an installed CUDA build, torch, Triton and pytest, and takes 6 minutes on an H200 with 16
+cores. Each step's output goes to FOLDER/STEP.txt. Nothing else should use the GPU meanwhile.
+"""
+
+import argparse
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+CHECKOUT = Path(__file__).resolve().parents[2]
+GPU_TESTS = CHECKOUT / "tests" / "gpu"
+STEP_SECONDS = 420  # A wrong barrier hangs.
+SHOWN_LINES = 70
+
+Command = list[object]
+
+
+class Step(NamedTuple):
+    commands: list[Command]  # They run side by side.
+    shown_lines: int = 1  # Of each, when it passes.
+
+
+def python(*arguments: object) -> Command:
+    return [sys.executable, *arguments]
+
+
+def pytest(*arguments: object) -> Command:
+    return python("-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *arguments)
+
+
+def sanitised(tool: str, op: str, selection: str) -> Command:
+    # Without torch's pool, every tensor has bounds of its own.
+    checker = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", "compute-sanitizer", "--tool", tool]
+    checker += ["--error-exitcode", "1", "--kernel-name", "kns=paddle_tune"]
+    return [*checker, *pytest(GPU_TESTS / f"test_{op}.py", "-k", selection)]
+
+
+def steps(folder: Path) -> dict[str, Step]:
+    tools, pretuned = CHECKOUT / "tools", folder / "pretuned.json"
+    tests = [*sorted(GPU_TESTS.glob("test_*.py")), CHECKOUT / "tests/tuning/test_workbench.py"]
+    int4_parts = ["-1-", "32-False", "32-True", "64-False", "64-True", "128-False", "128-True"]
+    memcheck = [sanitised("memcheck", "fp8int4", f"ragged and {part}") for part in int4_parts]
+    memcheck += [sanitised("memcheck", "fp8_block", part) for part in ("ragged", "harmless")]
+    memcheck += [
+        sanitised("memcheck", op, "ragged or harmless") for op in ("mixed_mm", "gather_rows")
+    ]
+    memcheck += [sanitised("memcheck", "quantize_fp8", "same_bits_as")]
+    racecheck = [sanitised("racecheck", "fp8int4", f"few_blocks and {part}") for part in int4_parts]
+    benchmark = python(tools / "benchmark.py", "--json", folder / "benchmark.json")
+    pretune = python("-m", "paddle_tune.pretune", "--model", "qwen3_8b", "--device", "gpu")
+    example = python(CHECKOUT / "examples" / "sweep_triton.py")
+    return {
+        "tests": Step([pytest(path) for path in tests]),
+        "memcheck": Step(memcheck, 2),
+        "racecheck": Step(racecheck, 2),
+        "benchmark": Step([benchmark], SHOWN_LINES),
+        "overheads": Step([python(tools / "benchmarks/overheads.py")], SHOWN_LINES),
+        "pretune": Step([[*pretune, "--output", pretuned]]),
+        "verify": Step([python("-m", "paddle_tune", "verify", pretuned, "--model", "qwen3_8b")]),
+        "sweep": Step([[*example, "--folder", folder / "sweep"]]),
+        "search": Step(
+            [python(tools / "benchmarks/search_quality.py", folder / "search")], SHOWN_LINES
+        ),
+    }
+
+
+def finish(process: subprocess.Popen[bytes], deadline: float) -> bool:
+    try:
+        return process.wait(max(deadline - time.monotonic(), 0)) == 0
+    except subprocess.TimeoutExpired:
+        print(f"still running after {STEP_SECONDS} s, and so ended")
+        return False
+
+
+def end(process: subprocess.Popen[bytes]) -> None:
+    if process.poll() is None:
+        os.killpg(process.pid, signal.SIGKILL)
+
+
+def run(step: Step, log: Path) -> bool:
+    deadline, passed = time.monotonic() + STEP_SECONDS, True
+    with contextlib.ExitStack() as stack, log.open("w") as written:
+        running = []
+        for command in step.commands:
+            output = stack.enter_context(tempfile.TemporaryFile("w+", errors="replace"))
+            words = list(map(str, command))
+            process = subprocess.Popen(words, stdout=output, stderr=output, start_new_session=True)
+            stack.callback(end, process)
+            running.append((process, output))
+        for process, output in running:
+            succeeded = finish(process, deadline)
+            output.seek(0)
+            lines = [line for line in output.read().splitlines() if "%|" not in line]
+            print(*lines, sep="\n", file=written)
+            print(*lines[-step.shown_lines if succeeded else -SHOWN_LINES :], sep="\n")
+            passed &= succeeded
+    return passed
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, metavar="FOLDER", help="a new one, for the results")
+    parser.add_argument("--only", nargs="+", choices=list(steps(Path())), help="these steps")
+    args = parser.parse_args()
+    from paddle_tune import _core
+
+    if _core.gpu_count() == 0:
+        parser.exit(1, f"this needs a GPU, and {_core.why_no_gpu()}\n")
+    failed, began = [], time.monotonic()
+    try:
+        args.folder.mkdir(parents=True)
+        for name, step in steps(args.folder.resolve()).items():
+            if args.only is None or name in args.only:
+                print(f"== {name}", flush=True)
+                start = time.monotonic()
+                if not run(step, args.folder / f"{name}.txt"):
+                    failed.append(name)
+                print(f"== {name} took {time.monotonic() - start:.0f} s", flush=True)
+    except OSError as error:
+        parser.exit(2, f"{error.filename}: {error.strerror}\n")
+    verdict = f"FAILED: {', '.join(failed)}" if failed else "passed"
+    print(f"{_core.device_info(0)['name']}, {time.monotonic() - began:.0f} s: {verdict}")
+    return 1 if failed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
