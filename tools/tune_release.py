@@ -34,6 +34,7 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--groupsize", type=int, default=-1, help="of the int4 weights")
     parser.add_argument("--zero-points", action="store_true", help="groups with zero points")
+    parser.add_argument("--fast-accum", action="store_true", help="the fast_accum=True variant")
     parser.add_argument("--device", choices=("auto", "gpu", "cpu"), default="auto")
     return parser.parse_args()
 
@@ -47,11 +48,14 @@ def release() -> int:
     ops = {
         shape.op
         for command in commands
-        for shape in plan.model_shapes(layers, command, args.groupsize, args.zero_points)
+        for shape in plan.model_shapes(
+            layers, command, args.groupsize, args.zero_points, args.fast_accum
+        )
     }
     shared = [f"--model={args.model}", f"--tp={tp}", f"--ep={ep}", f"--device={args.device}"]
     shared += ["--m", *map(str, rungs)] if rungs else []
     variant = [f"--groupsize={args.groupsize}", *(["--zero-points"] if args.zero_points else [])]
+    variant += ["--fast-accum"] if args.fast_accum else []
 
     folder = args.output_dir.absolute()
     if folder.exists() and not folder.is_dir():

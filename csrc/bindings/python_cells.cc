@@ -197,6 +197,9 @@ void bind_cells(py::module_& module) {
   module.def("why_unsupported", &why_unsupported, "op"_a, "n"_a, "k"_a, "device"_a = py::none());
   module.def("parse_config", &config_parts, "config"_a);
   define_query(module, "table_config", Rows::kRung, &table_config);
+  define_query(
+      module, "last_rung", Rows::kRung,
+      +[](const SearchSpace& space) { return space.last_rung(); });
   define_query(module, "why_unusable", Rows::kRung, &why_unusable, "config"_a);
   define_query(module, "workspace_bytes", Rows::kExact, &workspace_bytes, "config"_a);
 }

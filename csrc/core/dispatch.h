@@ -9,10 +9,12 @@
 //   static int64_t name_id(const Problem&);           A number for each name.
 //   static std::optional<Problem> parse(const Cell&); None for another op's cell. Throws for sizes
 //                                                     that the op cannot take.
+//   static int64_t last_rung(const Problem&);         Optional. See SearchSpace::last_rung.
 #pragma once
 
 #include <iterator>
 #include <optional>
+#include <type_traits>
 
 #include "core/call.h"
 #include "core/choice.h"
@@ -20,6 +22,11 @@
 #include "core/search_space.h"
 
 namespace paddle_tune {
+
+template <class Op, class = void>
+inline constexpr bool kHasLastRung = false;
+template <class Op>
+inline constexpr bool kHasLastRung<Op, std::void_t<decltype(&Op::last_rung)>> = true;
 
 template <class Op>
 class Dispatcher {
@@ -74,6 +81,11 @@ class Dispatcher {
 
     std::string variant() const override { return Op::variant(problem_); }
     int groups() const override { return Op::groups(problem_); }
+
+    int64_t last_rung() const override {
+      if constexpr (kHasLastRung<Op>) return Op::last_rung(problem_);
+      return kLadder.back();
+    }
 
     std::vector<Config> candidates() const override {
       std::vector<Config> all;

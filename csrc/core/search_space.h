@@ -30,6 +30,8 @@ class SearchSpace {
   // Names the cells that one learned model serves: the op part without its count of experts.
   virtual std::string variant() const = 0;
   virtual int groups() const = 0;  // How many GEMMs of the cell's size one call does.
+  // Where the op's ladder ends. A cell past it that has no entry takes the highest one below.
+  virtual int64_t last_rung() const = 0;
 
   // As in Backend, over all the families that run on the device.
   virtual std::vector<Config> candidates() const = 0;

@@ -44,6 +44,24 @@ std::vector<Line> lines_of(const std::string& key) {
   return found == loaded.lines_by_key.end() ? std::vector<Line>() : found->second;
 }
 
+Lookup look_up_key(const std::string& key, const SearchSpace& space) {
+  const std::string& device = space.device().name;
+  std::string others;
+  for (const Line& line : lines_of(key)) {
+    if (line.device != device) {
+      others += (others.empty() ? "" : " and ") + line.device;
+      continue;
+    }
+    try {
+      return {Finding::kUsable, space.usable_config(line.config), ""};
+    } catch (const ValueError& error) {
+      return {Finding::kUnusable, {}, concat("the entry ", key, " is unusable: ", error.what())};
+    }
+  }
+  if (others.empty()) return {Finding::kNoEntry, {}, concat(key, " has no entry for ", device)};
+  return {Finding::kOtherDevice, {}, concat(key, " was tuned on ", others, ", not on ", device)};
+}
+
 }  // namespace
 
 void replace(std::vector<Entry> entries) {
@@ -72,22 +90,19 @@ size_t size() {
 }
 
 Lookup look_up(const SearchSpace& space) {
-  const std::string key = space.cell().key();
-  const std::string& device = space.device().name;
-  std::string others;
-  for (const Line& line : lines_of(key)) {
-    if (line.device != device) {
-      others += (others.empty() ? "" : " and ") + line.device;
-      continue;
-    }
-    try {
-      return {Finding::kUsable, space.usable_config(line.config), ""};
-    } catch (const ValueError& error) {
-      return {Finding::kUnusable, {}, concat("the entry ", key, " is unusable: ", error.what())};
-    }
+  Cell cell = space.cell();
+  const Lookup own = look_up_key(cell.key(), space);
+  const bool has_entry = own.finding == Finding::kUsable || own.finding == Finding::kUnusable;
+  if (has_entry || cell.m <= space.last_rung()) return own;
+  // A GPU's low rungs are tuned for decode. The CPU's ladder ends wherever calls get slow.
+  const int64_t lowest = space.device().index == kCpu ? 1 : space.last_rung();
+  for (auto rung = kLadder.rbegin(); rung != kLadder.rend() && *rung >= lowest; ++rung) {
+    if (*rung >= space.cell().m) continue;
+    cell.m = *rung;
+    Lookup lower = look_up_key(cell.key(), space);
+    if (lower.finding == Finding::kUsable) return lower;
   }
-  if (others.empty()) return {Finding::kNoEntry, {}, concat(key, " has no entry for ", device)};
-  return {Finding::kOtherDevice, {}, concat(key, " was tuned on ", others, ", not on ", device)};
+  return own;
 }
 
 }  // namespace paddle_tune::table

@@ -10,12 +10,14 @@ import pkgutil
 import signal
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from paddle_tune.cli import commands
 from paddle_tune.cli.arguments import Parser
 from paddle_tune.cli.output import notice
 from paddle_tune.errors import InputError, excerpt
+from paddle_tune.store import signals
 
 PROGRAM = "paddle-tune"
 DONE, FAILED, BAD_INPUT = 0, 1, 2
@@ -28,18 +30,35 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def guarded(work: Callable[[], int]) -> int:
     """Runs `work` for its exit status. Only a bug of ours shows a traceback."""
+    _fill_closed_streams()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Names from files, in any locale.
+    with signals.as_interrupts():
+        return _status_of(work)
+
+
+def _fill_closed_streams() -> None:
+    """Otherwise printing fails, and the next file to be opened takes the stream's number."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+    for name, number in ("stdout", 1), ("stderr", 2):
+        if getattr(sys, name) is None:
+            setattr(sys, name, os.fdopen(number, "w", errors="backslashreplace", closefd=False))
+
+
+def _status_of(work: Callable[[], int]) -> int:
     try:
         status = work()
         sys.stdout.flush()
         return status
     except InputError as error:
         return _stop(BAD_INPUT, f"error: {error}")
-    except KeyboardInterrupt:
-        return _stop(128 + signal.SIGINT, "interrupted; what was saved is kept")
+    except KeyboardInterrupt as stop:
+        number = stop.number if isinstance(stop, signals.Terminated) else signal.SIGINT
+        return _stop(128 + number, "interrupted; what was saved is kept")
     except BrokenPipeError:  # As in `| head`: the reader has what it wanted.
-        _flush_or_drop_stdout()
+        _flush_or_drop_streams()
         return 128 + signal.SIGPIPE
     except OSError as error:
         place = f"{error.filename}: " if error.filename else ""
@@ -51,16 +70,19 @@ def guarded(work: Callable[[], int]) -> int:
 
 
 def _stop(status: int, message: str) -> int:
-    _flush_or_drop_stdout()
-    notice(f"{PROGRAM}: {message}")
+    _flush_or_drop_streams()
+    with suppress(OSError):  # After SIGHUP there is no terminal.
+        notice(f"{PROGRAM}: {message}")
+    _flush_or_drop_streams()
     return status
 
 
-def _flush_or_drop_stdout() -> None:
-    try:
-        sys.stdout.flush()
-    except OSError:  # Python would try again at exit, and complain.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+def _flush_or_drop_streams() -> None:
+    for stream in sys.stdout, sys.stderr:
+        try:
+            stream.flush()
+        except OSError:  # Python would try again at exit, and complain.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def _dispatch(words: list[str]) -> int:

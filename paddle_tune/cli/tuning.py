@@ -146,7 +146,7 @@ def tune_as_asked(
     deadline, rungs = deadline_in(args.budget), rungs_of(args)
     _check_placement(args)
     missed = None if args.from_misses is None else _missed_cells(args.from_misses, owns, rungs)
-    config_file.read(args.output, missing_ok=True)  # A damaged file stops us before any worker.
+    output = config_file.Output(args.output)  # A damaged file stops us before any worker.
 
     def cells_on(cpu: bool) -> list[Cell]:
         if missed is not None:
@@ -156,7 +156,7 @@ def tune_as_asked(
     if args.dry_run:
         machine = _planned_machine(args)
         cells = cells_on(machine.is_cpu if machine else args.device == "cpu")
-        left = cells if args.force or machine is None else untuned(cells, args.output, machine)
+        left = cells if args.force or machine is None else untuned(cells, output, machine)
         print_plan(cells, left)
         return DONE
     if not os.path.exists(args.output):
@@ -166,7 +166,7 @@ def tune_as_asked(
         cells = cells_on(workers[0].machine.is_cpu)
         _check_devices_run(cells, workers)
         session = Session(workers, settings, deadline, progress=True, notify=notice)
-        return conclude(session.tune(cells, args.output, force=args.force), args.output)
+        return conclude(session.tune(cells, output, force=args.force), args.output)
 
 
 def tune_shapes(

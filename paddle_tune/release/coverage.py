@@ -25,6 +25,7 @@ class Coverage(NamedTuple):
     required: list[Cell]
     missing: list[Cell]
     left_out: list[Layer]  # Supported layers that none of `ops` runs.
+    not_required: int  # Cells of the whole ladder that are not among `required`.
 
 
 def op_shapes(layers: Sequence[Layer]) -> dict[str, list[Shape]]:
@@ -41,12 +42,7 @@ def op_shapes(layers: Sequence[Layer]) -> dict[str, list[Shape]]:
 
 
 def measure_coverage(held: Collection[Cell], wanted: Requirement, on_cpu: bool) -> Coverage:
-    by_op = op_shapes(wanted.layers)
-    cells = {op: _cells(shapes, held, wanted.rungs, on_cpu) for op, shapes in by_op.items()}
-    either = False, True
-    for recipe in starmap(Recipe, product(pretune_plan.DTYPES, either, either, either)):
-        if not recipe.problem and (own := _pretuned_cells(recipe, held, wanted, on_cpu)):
-            cells[recipe.op()] = own
+    cells = _cells_by_op(held, wanted, on_cpu)
     for op in wanted.ops or ():
         if _op_name(op) not in cells:
             raise InputError(f"--op {op} runs no layer of this model; use {', '.join(cells)}")
@@ -58,7 +54,26 @@ def measure_coverage(held: Collection[Cell], wanted: Requirement, on_cpu: bool) 
         for layer in plan.served_layers(wanted.layers, "grouped")
         if layer.supported and layer.kind not in kinds
     ]
-    return Coverage(ops, required, [cell for cell in required if cell not in held], left_out)
+    missing = [
+        cell
+        for cell in required
+        if not any(entry in held for entry in (cell, *plan.stand_ins(cell, on_cpu)))
+    ]
+    whole = _cells_by_op(held, wanted._replace(rungs=None), on_cpu=False)
+    not_required = {cell for op in ops for cell in whole[op]}.difference(required)
+    return Coverage(ops, required, missing, left_out, len(not_required))
+
+
+def _cells_by_op(
+    held: Collection[Cell], wanted: Requirement, on_cpu: bool
+) -> dict[str, list[Cell]]:
+    by_op = op_shapes(wanted.layers)
+    cells = {op: _cells(shapes, held, wanted.rungs, on_cpu) for op, shapes in by_op.items()}
+    either = False, True
+    for recipe in starmap(Recipe, product(pretune_plan.DTYPES, either, either, either)):
+        if not recipe.problem and (own := _pretuned_cells(recipe, held, wanted, on_cpu)):
+            cells[recipe.op()] = own
+    return cells
 
 
 def _is_for_experts(op: str) -> bool:

@@ -1,5 +1,6 @@
 """Whether a server will really use an op-config file, and compute correctly with it."""
 
+import hashlib
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import NamedTuple
@@ -9,6 +10,7 @@ from paddle_tune.errors import excerpt
 from paddle_tune.release import devices
 from paddle_tune.release.coverage import Coverage, Requirement, measure_coverage
 from paddle_tune.release.devices import Target
+from paddle_tune.store import pending
 from paddle_tune.store.cell import LADDER, Cell
 from paddle_tune.store.files import StrPath
 from paddle_tune.store.results import Results, read_results
@@ -34,6 +36,7 @@ class DeviceSummary:
     ops: list[str] = field(default_factory=list)
     required: int = 0
     missing: list[str] = field(default_factory=list)
+    not_required: int = 0  # The model's cells at the rungs that were left out.
 
 
 @dataclass
@@ -41,12 +44,20 @@ class Verdict:
     devices: list[DeviceSummary] = field(default_factory=list)
     problems: list[Remark] = field(default_factory=list)
     warnings: list[Remark] = field(default_factory=list)
+    sha256: str = ""  # Of the file.
 
 
 def verify_file(
     path: StrPath, device: str = "auto", model: Requirement | None = None, run: bool = True
 ) -> Verdict:
-    file, verdict = read_results(path), Verdict()
+    file = read_results(path)
+    verdict = Verdict(sha256=hashlib.sha256(file.contents.data).hexdigest())
+    if file.contents.pending:
+        message = (
+            f"a copy of the file would lack {file.contents.pending} of these entries, which are "
+            f"only in {pending.path_for(path)}; `merge FILE --output FILE` moves them in"
+        )
+        verdict.warnings.append(Remark("format", message))
     targets = devices.choose_targets(device)
     verdict.problems += [Remark("format", message) for message in file.contents.unreadable]
     names = [target.name for target in targets]
@@ -111,6 +122,7 @@ def _note_coverage(
     name = summary.device
     summary.ops, summary.required = coverage.ops, len(coverage.required)
     summary.missing = [cell.key for cell in coverage.missing]
+    summary.not_required = coverage.not_required
     if not coverage.required:
         verdict.problems.append(Remark("coverage", "the ops can take no layer of this model"))
     for (op, n, k), cells in groupby(coverage.missing, lambda cell: (cell.op, cell.n, cell.k)):

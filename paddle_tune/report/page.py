@@ -29,6 +29,7 @@ table { border-collapse: collapse; font-size: 13px; font-variant-numeric: tabula
 th, td { padding: .2rem .55rem; text-align: right; white-space: nowrap;
   border-bottom: 1px solid var(--rule); }
 th { position: sticky; top: 0; background: var(--paper); } .words { text-align: left; }
+td.words { white-space: normal; }
 svg text { font-size: 12px; fill: var(--soft); stroke: none; } .grid { stroke: var(--rule); }
 svg g { stroke: currentColor; stroke-width: 2; fill: none; }
 svg circle { fill: currentColor; stroke: none; }

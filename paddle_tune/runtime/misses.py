@@ -38,42 +38,33 @@ class MissList:
             return
         self._seen.update(new)
         # Other ranks miss the same cells. A repeat that slips in all the same does no harm.
-        data = self._read_on() or self._read_all()
+        if not self._read_on():
+            self._read_all()
         text = "".join(
             json.dumps({"format": FORMAT, "key": key, "device": device}) + "\n"
             for key, device in new
             if (key, device) not in self._listed
         )
-        if not text:
-            return
-        if not _is_utf8(data):
-            raise InputError(f"{self._path} is not UTF-8 text; save it as such")
-        # One write, so lines do not interleave. No lock, since this call can interrupt itself.
-        with open(self._path, "ab", buffering=0) as file:
-            file.write(text.encode() if data[-1:] in (b"", b"\n") else f"\n{text}".encode())
+        if text:
+            files.append_lines(self._path, text, lock=False)  # This call can interrupt itself.
 
-    def _read_all(self) -> bytes:
-        data = files.read_bytes(self._path, LARGEST_FILE) if os.path.isfile(self._path) else b""
+    def _read_all(self) -> None:
         self._listed, self._last_line_start = set(), 0
-        return self._note(data, 0)
+        if os.path.isfile(self._path):
+            self._note(files.read_bytes(self._path, LARGEST_FILE), 0)
 
-    def _read_on(self) -> bytes:
-        """From the last line that was read. Empty if the file is no longer what it was."""
+    def _read_on(self) -> bool:
+        """From the last line that was read. False if the file is no longer what it was."""
         if start := self._last_line_start:
             with suppress(OSError, InputError), open(self._path, "rb") as file:
                 if start < (size := os.fstat(file.fileno()).st_size) <= LARGEST_FILE:
-                    return self._note(os.pread(file.fileno(), size - start, start), start)
-        return b""
+                    self._note(os.pread(file.fileno(), size - start, start), start)
+                    return True
+        return False
 
-    def _note(self, data: bytes, start: int) -> bytes:
+    def _note(self, data: bytes, start: int) -> None:
         self._listed.update((cell.key, device) for cell, device in _parse(data, self._path))
-        if _is_utf8(data):
-            self._last_line_start = start + data.rfind(b"\n", 0, -1) + 1
-        return data
-
-
-def _is_utf8(data: bytes) -> bool:
-    return json.detect_encoding(data).startswith("utf-8")
+        self._last_line_start = start + data.rfind(b"\n", 0, -1) + 1
 
 
 def _parse(data: bytes, path: StrPath) -> list[tuple[Cell, str]]:

@@ -1,28 +1,29 @@
 """The op-config file: FastDeploy's flat JSON object, with one line of ours for each device."""
 
 import json
+import math
 import os
-import re
+import time
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from typing import NamedTuple
 
 from paddle_tune.errors import InputError, excerpt
 from paddle_tune.store import files, pending, sweep_entry
 from paddle_tune.store.cell import KEY_PATTERN, Cell, parse_key
+from paddle_tune.store.entry_lines import OUR_NAME, compose, configs_in, scan, with_config
 from paddle_tune.store.files import StrPath
 
 DEFAULT_PATH = "fastdeploy_op_configs.json"
 LARGEST_FILE = 128 * files.MEBIBYTE
 # The bytes of rewriting that one winner pays for: about a millisecond, or 2,000 entries.
 REWRITE_PER_WINNER = 256 * 1024
-
-_OUR_NAME = "paddle_tune/"
-_OUR_FORMAT = _OUR_NAME + "1"
-_OUR_LINE = re.compile(rf"[ \t]*{_OUR_FORMAT}[ \t]+device=(\S+)[ \t]+(\S.*)")
+_LONGEST_HOLD_SECONDS = 1.0
+_LEAST_LOCK_SECONDS = 1.0  # Enough for another writer's save, even after a deadline.
 
 Values = Mapping[str, str | None]
 Row = tuple[str, str, str]  # Key, device and config.
@@ -42,6 +43,8 @@ class Contents:
     rows: list[Row]  # What the core's table takes.
     unreadable: list[str]  # A message for each line that bears our name but cannot be used.
     sweep_rows: list[Row] = field(default_factory=list)  # No op looks these up.
+    data: bytes = field(default=b"", compare=False, repr=False)  # The file as it was read.
+    pending: int = 0  # How many of the entries are only in the pending list.
 
     @cached_property
     def configs(self) -> dict[str, dict[Cell, str]]:
@@ -61,34 +64,31 @@ class Contents:
 
 
 def read(path: StrPath, *, missing_ok: bool = False) -> Contents:
-    """Parses a file. With `missing_ok`, an absent or empty one has no entries."""
-    return index(_parse(_read_bytes(path, missing_ok), path, missing_ok))
+    """Parses a file and its pending list. With `missing_ok`, an absent or empty one is no error."""
+    changes = pending.read(path)  # First, since a save moves them into the file.
+    data = _read_bytes(path, missing_ok)
+    values = _parse(data, path, missing_ok)
+    taken = _take_in(changes, values)
+    return replace(index(values), data=data, pending=taken)
 
 
 def saved_configs(path: StrPath, keys: Iterable[str], device: str) -> dict[str, str]:
-    """The device's config for each key that has one, pending winners included."""
-    changes = pending.read(path)  # First, since a rewrite moves them into the file.
-    values = _parse(_read_bytes(path, missing_ok=True), path, empty_ok=True)
-    configs = {key: configs_in(values.get(key)).get(device) for key in keys}
-    for key, owner, config in _still_wanted(changes, values):
-        if owner == device and key in configs:
-            configs[key] = config
-    return {key: config for key, config in configs.items() if config}
+    """The device's config for each key that has one."""
+    output = Output(path)
+    return {key: config for key in keys if (config := output.config(key, device))}
 
 
 def settle(path: StrPath) -> None:
-    """Moves into the file the winners that a killed or running tuner has left pending."""
-    if os.path.exists(pending.path_for(path)):
-        Writer(path).save_rows([])
+    Output(path).settle()
 
 
 def index(values: Values) -> Contents:
     rows, unreadable, sweep_rows = [], [], []
-    scan = cache(_scan)  # Many cells share a winner.
+    scanned = cache(scan)  # Many cells share a winner.
     for key, value in values.items():
-        if not value or _OUR_NAME not in value:
+        if not value or OUR_NAME not in value:
             continue
-        configs, problems = scan(value)
+        configs, problems = scanned(value)
         if KEY_PATTERN.fullmatch(key):
             for device, config in configs:
                 rows.append((key, device, config))
@@ -105,130 +105,111 @@ def index(values: Values) -> Contents:
     return Contents(values, rows, unreadable, sweep_rows)
 
 
-def _scan(value: str) -> tuple[list[tuple[str, str]], list[str]]:
-    """Each device with its config, and why each other line of ours cannot be read."""
-    configs, problems = {}, []
-    for line in value.removesuffix("\n").split("\n"):
-        if match := _OUR_LINE.match(line):
-            configs[match[1]] = match[2].rstrip()
-        elif is_ours(line):
-            problems.append(_why_unreadable(line.strip()))
-    return list(configs.items()), problems
-
-
-def is_ours(line: str) -> bool:
-    return line.lstrip().startswith(_OUR_NAME)
-
-
-def other_lines(value: str | None) -> list[str]:
-    """The lines of a value that are not entries of ours, each with its line end."""
-    return [line for line in _lines(value) if not _OUR_LINE.match(line)]
-
-
-def foreign_text(value: str | None) -> str:
-    """What other programs wrote in a value."""
-    return "".join(line for line in _lines(value) if not is_ours(line))
-
-
-def compose(others: list[str], configs: Mapping[str, str]) -> str:
-    """A value from other programs' lines and our config for each device.
-
-    Ours come last, because FastDeploy counts lines from a marker of its own.
-    """
-    ours = [f"{_OUR_FORMAT} device={device} {configs[device]}" for device in sorted(configs)]
-    return "".join(part.removesuffix("\n") + "\n" for part in others + ours if part)
-
-
-def configs_in(value: str | None) -> dict[str, str]:
-    """The config for each device in one value."""
-    return dict(_scan(value or "")[0])
-
-
 def check_output(path: StrPath) -> None:
     files.check_writable(path)
-    if files.is_stream(path):
-        raise InputError(f"the output {path} is not a regular file; name one")
+    files.check_regular(path)
 
 
 def write(path: StrPath, values: Values) -> None:
     """Replaces the whole file. The caller holds `files.locked(path)`."""
     rows = [_row(key, values[key]) for key in sorted(values)]
     files.replace_file(path, _document(rows), holding_lock=True)
+    pending.clear(path)
 
 
-class Writer:
-    """Saves entries as they are found, beside other processes that do the same.
+class Output:
+    """The file that a run consults and adds to, beside other processes that do the same.
 
-    It keeps each key's encoded row. Unless someone else has written since, a save therefore
-    parses nothing and encodes only what changed. A run of many winners uses `add` and `close`.
+    It is parsed once, and again only after someone else has written. A save encodes only what
+    changed. Nothing is written, so the file may be read-only, until there is a winner to save.
     """
 
-    def __init__(self, path: StrPath) -> None:
-        """Raises InputError at once if the file is damaged or cannot be written."""
-        check_output(path)
-        self.path = os.path.abspath(path)
+    def __init__(self, path: StrPath, deadline: float = math.inf) -> None:
+        """Waits for another writer hardly past `deadline`, which is by `time.monotonic()`."""
+        files.check_regular(path)
+        self.name, self.path = path, os.path.abspath(path)
+        self._deadline = deadline
         self._on_disk: bytes | None = None
         self._values: dict[str, str | None] = {}
         self._keys: list[str] = []
-        self._rows: list[bytes] = []
-        self._added: list[Row] = []  # Since our last rewrite.
-        self._refresh()
+        self._rows: list[bytes] = []  # For `_keys`. Both are empty until a save needs them.
+        self._held: list[Row] = []  # Winners since the last save.
+        self._saved_at = time.monotonic()
+        self.refresh()
+
+    def refresh(self) -> None:
+        changes = pending.read(self.path)
+        data = _read_bytes(self.path, missing_ok=True)
+        if data != self._on_disk:  # Size and time can stay the same across a save; bytes cannot.
+            self._values, self._on_disk = _parse(data, self.name, empty_ok=True), data
+            self._keys, self._rows = [], []
+        if _take_in(changes, self._values):
+            self._keys, self._rows = [], []
+
+    def config(self, key: str, device: str) -> str | None:
+        return configs_in(self._values.get(key)).get(device)
+
+    def contents(self) -> Contents:
+        return index(self._values)
+
+    def settle(self) -> None:
+        """Moves a pending list into the file, if that can be done at once. Readers cope if not."""
+        if os.path.exists(pending.path_for(self.path)):
+            with suppress(InputError, OSError):
+                check_output(self.path)
+                self.save_rows([], patience=_LEAST_LOCK_SECONDS)
 
     def save(self, entries: Iterable[Entry]) -> None:
         self.save_rows((cell.key, device, config) for cell, device, config in entries)
 
-    def save_rows(self, rows: Iterable[Row]) -> None:
-        """Rewrites the file now, with these and every pending winner."""
-        rows = [*self._added, *map(_checked, rows)]
-        with files.locked(self.path):
-            self._refresh()
+    def save_rows(self, rows: Iterable[Row], patience: float = files.LOCK_TIMEOUT_SECONDS) -> None:
+        """Rewrites the file now, with these and every winner that is held."""
+        rows = [*self._held, *map(_checked, rows)]
+        time_left = max(self._deadline - time.monotonic(), _LEAST_LOCK_SECONDS)
+        with files.locked(self.path, min(patience, time_left)):
+            self.refresh()
             self._on_disk = None  # If the save fails, the rows no longer match the disk.
-            for row in _still_wanted(pending.read(self.path), self._values) + rows:
+            if not self._keys:
+                self._keys = sorted(self._values)
+                self._rows = [_row(key, self._values[key]) for key in self._keys]
+            for row in rows:
                 self._put(*row)
             data = _document(self._rows)
             files.replace_file(self.path, data, holding_lock=True)
-            self._on_disk, self._added = data, []
+            self._on_disk, self._held, self._saved_at = data, [], time.monotonic()
             pending.clear(self.path)
 
     def add(self, key: str, device: str, config: str) -> None:
-        """Saves a winner at a cost that does not grow with the file.
-
-        A large file is rewritten only once enough winners share the cost. Until then they are
-        pending, which survives a kill too.
-        """
-        self._added.append(_checked((key, device, config)))
-        if len(self._added) * REWRITE_PER_WINNER >= len(self._on_disk or b""):
+        """Saves a winner. In a large file, those of one second may share a rewrite."""
+        self._held.append(_checked((key, device, config)))
+        is_paid_for = len(self._held) * REWRITE_PER_WINNER >= len(self._on_disk or b"")
+        if is_paid_for or time.monotonic() - self._saved_at >= _LONGEST_HOLD_SECONDS:
             self.save_rows([])
-            return
-        replaces = configs_in(self._values.get(key)).get(device, "")
-        with files.locked(self.path):
-            pending.append(self.path, pending.Change(key, device, config, replaces))
 
     def close(self) -> None:
-        """Completes the file."""
+        """Saves what `add` has held back."""
         try:
-            if self._added:
+            if self._held:
                 self.save_rows([])
-        except KeyboardInterrupt:  # A second one gives up, and leaves them pending.
+        except (KeyboardInterrupt, SystemExit):  # A second one gives up.
             self.save_rows([])
             raise
-
-    def _refresh(self) -> None:
-        data = _read_bytes(self.path, missing_ok=True)
-        if data != self._on_disk:  # Size and time can stay the same across a save; bytes cannot.
-            self._values = _parse(data, self.path, empty_ok=True)
-            self._keys = sorted(self._values)
-            self._rows = [_row(key, self._values[key]) for key in self._keys]
-            self._on_disk = data
 
     def _put(self, key: str, device: str, config: str) -> None:
         position = bisect_left(self._keys, key)
         if key not in self._values:
             self._keys.insert(position, key)
             self._rows.insert(position, b"")
-        old = self._values.get(key)
-        self._values[key] = compose(other_lines(old), configs_in(old) | {device: config})
+        self._values[key] = with_config(self._values.get(key), device, config)
         self._rows[position] = _row(key, self._values[key])
+
+
+class Writer(Output):
+    """An output that will surely be written, so one that cannot be is refused at once."""
+
+    def __init__(self, path: StrPath) -> None:
+        check_output(path)
+        super().__init__(path)
 
 
 def _can_hold(key: str, device: str, config: str) -> bool:
@@ -242,26 +223,18 @@ def _checked(row: Row) -> Row:
     return row
 
 
-def _still_wanted(changes: list[pending.Change], values: Values) -> list[Row]:
+def _take_in(changes: list[pending.Change], values: dict[str, str | None]) -> int:
     """Whoever has since changed an entry, or deleted or emptied the file, has the last word."""
-    return [
-        (key, device, config)
+    wanted = {
+        (key, device): config
         for key, device, config, replaces in changes
         if values
         and configs_in(values.get(key)).get(device, "") == replaces
         and _can_hold(key, device, config)
-    ]
-
-
-def _lines(value: str | None) -> list[str]:
-    return re.findall(r"[^\n]*\n|[^\n]+", value or "")
-
-
-def _why_unreadable(line: str) -> str:
-    version = line.split()[0]
-    if version != _OUR_FORMAT:
-        return f"this release reads {_OUR_FORMAT}, not {excerpt(version)}; upgrade paddle_tune"
-    return f"{excerpt(line)} is not of the form '{_OUR_FORMAT} device=NAME CONFIG'"
+    }
+    for (key, device), config in wanted.items():
+        values[key] = with_config(values.get(key), device, config)
+    return len(wanted)
 
 
 def _read_bytes(path: StrPath, missing_ok: bool) -> bytes:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from paddle_tune.store import config_file
+from paddle_tune.store import entry_lines
 from paddle_tune.store.files import StrPath
 from paddle_tune.store.merge import FOREIGN
 from paddle_tune.store.results import Results, read_results
@@ -45,6 +45,6 @@ def _sides(file: Results) -> dict[tuple[str, str], _Side]:
     for device, case, config, trial in file.sweeps:
         sides[case.key, device] = _Side(config, trial.us if trial else None)
     for key, value in file.contents.values.items():
-        if words := " ".join(config_file.other_lines(value)).split():
+        if words := " ".join(entry_lines.other_lines(value)).split():
             sides[key, FOREIGN] = _Side(" ".join(words))
     return sides

@@ -93,7 +93,19 @@ _TYPES: dict[str, type[Record | Trial]] = {
 
 
 def path_for(config_path: StrPath) -> str:
-    return f"{os.fspath(config_path)}.log.jsonl"
+    """Beside the file that a link points to, unless the link already has a log of its own."""
+    beside = f"{os.fspath(config_path)}.log.jsonl"
+    if os.path.islink(config_path) and not os.path.exists(beside):
+        return f"{os.path.realpath(config_path)}.log.jsonl"
+    return beside
+
+
+def prepare_for(config_path: StrPath) -> str:
+    """The path of a log that can be added to. A new one is open to the users of its file."""
+    path = path_for(config_path)
+    files.check_writable(path)
+    files.create_like(path, config_path)
+    return path
 
 
 def append(

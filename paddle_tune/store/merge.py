@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from paddle_tune.store import config_file, files, log
+from paddle_tune.store import config_file, entry_lines, files, log
 from paddle_tune.store.files import StrPath
 
 FOREIGN = "other programs"  # Stands for a device where the lines in question are not ours.
@@ -49,17 +49,17 @@ def _merge_values(old: str | None, new: str | None, policy: Policy) -> tuple[str
     if old is None or new is None or old == new:
         return (old if new is None else new), []
     loser, winner = (new, old) if policy == "first" else (old, new)
-    losing, winning = config_file.configs_in(loser), config_file.configs_in(winner)
+    losing, winning = entry_lines.configs_in(loser), entry_lines.configs_in(winner)
     devices = [device for device in losing if winning.get(device, losing[device]) != losing[device]]
 
     # Another program's lines make sense only as a block, so one side's are taken whole.
-    blocks = [config_file.foreign_text(value) for value in (winner, loser)]
+    blocks = [entry_lines.foreign_text(value) for value in (winner, loser)]
     if all(blocks) and blocks[0].split() != blocks[1].split():
         devices.append(FOREIGN)
-    lines = config_file.other_lines(loser) + config_file.other_lines(winner)
-    unreadable = dict.fromkeys(line.strip() for line in lines if config_file.is_ours(line))
+    lines = entry_lines.other_lines(loser) + entry_lines.other_lines(winner)
+    unreadable = dict.fromkeys(line.strip() for line in lines if entry_lines.is_ours(line))
     others = [blocks[0] or blocks[1], *unreadable]
-    return config_file.compose(others, losing | winning), devices
+    return entry_lines.compose(others, losing | winning), devices
 
 
 def _merge_logs(sources: Sequence[StrPath], output: StrPath) -> None:
@@ -70,6 +70,8 @@ def _merge_logs(sources: Sequence[StrPath], output: StrPath) -> None:
         reader = log.Reader(log.path_for(source), missing_ok=True)
         fresh = [record for record in dict.fromkeys(reader.with_trials()) if record not in known]
         known.update(fresh)
+        if fresh or reader.devices:
+            log.prepare_for(output)
         for name, facts in reader.devices.items():
             if name not in target.devices:
                 target.devices[name] = facts

@@ -1,4 +1,4 @@
-"""The winners that wait beside a large op-config file for its next rewrite."""
+"""Winners that a killed tune of release 0.1.0 left beside a large file. Now it is only read."""
 
 import json
 import os
@@ -20,12 +20,6 @@ class Change(NamedTuple):
 
 def path_for(config_path: StrPath) -> str:
     return f"{os.path.realpath(config_path)}.pending.jsonl"
-
-
-def append(config_path: StrPath, change: Change) -> None:
-    """The caller holds `files.locked(config_path)`."""
-    line = json.dumps({"format": FORMAT} | change._asdict()) + "\n"
-    files.append_lines(path_for(config_path), line, sync=True)
 
 
 def read(config_path: StrPath) -> list[Change]:

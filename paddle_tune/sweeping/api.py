@@ -9,7 +9,7 @@ from statistics import median
 from typing import Any
 
 from paddle_tune.errors import InputError, excerpt
-from paddle_tune.store import config_file, files, log, sweep_entry
+from paddle_tune.store import config_file, log, signals, sweep_entry
 from paddle_tune.store.files import StrPath
 from paddle_tune.store.sweep_entry import Case, Parameters, values
 from paddle_tune.sweeping.crash_note import CrashNote, log_crashes
@@ -87,15 +87,16 @@ def sweep(
     results = {} if force else book.resumed(spaces)
     if left := [case for case in spaces if case not in results]:  # A full file may be read-only.
         kernel = Kernel(build, inputs, reference, baseline, tolerance)
-        writer = config_file.Writer(book.path)
-        files.check_writable(log.path_for(book.path))
+        config_file.check_output(book.path)
+        log.prepare_for(book.path)
         with (
-            closing(writer),
+            signals.as_interrupts(),
+            closing(book.file),
             closing(CrashNote(book.path, timeout)) as note,
             stopwatch_on(ordinal, on_stream) as watch,
         ):
             effort = EXHAUSTIVE if exhaustive else _EFFORT
-            run = _Run(kernel, effort, book, writer, note, watch, notify)
+            run = _Run(kernel, effort, book, note, watch, notify)
             for case in left:
                 results[case] = run.tune(case, spaces[case], work[case])
     return [results[case] for case in spaces]
@@ -130,8 +131,9 @@ class _Book:
         self.path, self._machine, self._version = path, machine, version
         if not os.path.isfile(path):
             config_file.check_output(path)
-        config_file.settle(path)
-        rows = config_file.read(path, missing_ok=True).sweep_rows
+        self.file = config_file.Output(path)
+        self.file.settle()
+        rows = self.file.contents().sweep_rows
         self._saved = {key: config for key, device, config in rows if device == machine.name}
         log_crashes(path)
         self._winners: dict[tuple[str, str], log.Trial] = {}
@@ -177,7 +179,6 @@ class _Run:
     kernel: Kernel
     effort: Effort
     book: _Book
-    writer: config_file.Writer
     note: CrashNote
     watch: Stopwatch
     notify: Notify
@@ -200,7 +201,7 @@ class _Run:
             raise
         self._log(case, runner, [*timings, winner] if winner else timings)
         if winner:
-            self.writer.add(case.key, winner.device, winner.config)
+            self.book.file.add(case.key, winner.device, winner.config)
         self._tell(case, runner, winner is not None)
         return _result(case, winner, runner.faults, len(timings), False)
 

@@ -1,6 +1,7 @@
 """The configs that sweeps have saved, for a look-up at each launch."""
 
 import math
+import warnings
 from functools import lru_cache
 from numbers import Real
 from types import MappingProxyType
@@ -25,14 +26,20 @@ class BestConfigs:
     def __init__(self, name: str, path: StrPath = DEFAULT_PATH, device: str | int = "auto") -> None:
         device_name = _core.device_info(choose_device(device))["name"]
         self._configs: dict[_Shape, Parameters] = {}
+        others = set()
         for key, owner, config in config_file.read(path).sweep_rows:
-            if (
-                owner == device_name
-                and (case := sweep_entry.parse_key(key))
-                and case.kernel == name
-            ):
-                shape = frozenset(sweep_entry.values(case.shape).items())
-                self._configs[shape] = MappingProxyType(sweep_entry.values(config))
+            if case := sweep_entry.parse_key(key):
+                others.add(f"{case.kernel} on {owner}")
+                if (case.kernel, owner) == (name, device_name):
+                    shape = frozenset(sweep_entry.values(case.shape).items())
+                    self._configs[shape] = MappingProxyType(sweep_entry.values(config))
+        if not self._configs:
+            warnings.warn(
+                f"{path} has no sweep of {name!r} on {device_name}, so every look-up gives None; "
+                f"it has {', '.join(sorted(others)) or 'no sweeps'}",
+                _core.ConfigWarning,
+                stacklevel=2,
+            )
         self._nearest = lru_cache(_REMEMBERED_SHAPES)(self._find_nearest)
 
     def __len__(self) -> int:

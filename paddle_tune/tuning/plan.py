@@ -91,6 +91,13 @@ def cells_of(
     ]
 
 
+def stand_ins(cell: Cell, on_cpu: bool) -> list[Cell]:
+    """The entries that a call tries, in order, if its cell has none. See csrc/core/table.cc."""
+    last = _core.last_rung(*cell, _core.CPU)
+    rungs = [m for m in reversed(LADDER) if m < cell.m and (on_cpu or m >= last)]
+    return [cell._replace(m=m) for m in rungs] if cell.m > last else []
+
+
 def is_quick_on_cpu(shape: Shape, m: int) -> bool:
     flops = describe(Cell(shape.op, m, shape.n, shape.k)).flops
     return m <= _CPU_LARGEST_M and flops <= _CPU_MOST_FLOPS

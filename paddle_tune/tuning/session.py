@@ -9,11 +9,13 @@ from dataclasses import dataclass, field
 
 from paddle_tune import _core
 from paddle_tune.errors import InputError, excerpt
-from paddle_tune.store import config_file, files, log
+from paddle_tune.store import config_file, files, log, signals
 from paddle_tune.store.cell import Cell
+from paddle_tune.store.config_file import Output
 from paddle_tune.store.files import StrPath
 from paddle_tune.tuning.job import Machine, Outcome, Settings, Worker
 from paddle_tune.tuning.local_worker import LocalWorker
+from paddle_tune.tuning.plan import stand_ins
 from paddle_tune.tuning.records import records_of
 from paddle_tune.tuning.schedule import Schedule
 from paddle_tune.tuning.search import Fault
@@ -31,7 +33,8 @@ class Summary:
 
 
 def print_notice(message: str) -> None:
-    print(message, file=sys.stderr)
+    if sys.stderr:  # None in a process that was started without it.
+        print(message, file=sys.stderr)
 
 
 def resolve_device(choice: str = "auto", notify: Notify = print_notice) -> list[int]:
@@ -62,17 +65,19 @@ def most_valuable_first(cells: Iterable[Cell]) -> list[Cell]:
     return sorted(cells, key=lambda cell: (cell.m, -cell.n * cell.k, cell.op, cell.n))
 
 
-def untuned(cells: Iterable[Cell], output: StrPath, machine: Machine) -> list[Cell]:
-    """The cells for which no winner is saved that this device could use."""
-    cells = list(cells)
-    configs = config_file.saved_configs(output, (cell.key for cell in cells), machine.name)
-    return [
-        cell
-        for cell in cells
-        if cell.key not in configs
-        or _core.why_unsupported(cell.op, cell.n, cell.k, machine.info)
-        or _core.why_unusable(*cell, machine.info, configs[cell.key])
-    ]
+def untuned(cells: Iterable[Cell], output: Output, machine: Machine) -> list[Cell]:
+    """The cells whose calls would find no entry that this device can use."""
+
+    def is_served(cell: Cell) -> bool:
+        if _core.why_unsupported(cell.op, cell.n, cell.k, machine.info):
+            return False
+        entries = (
+            [cell] if output.config(cell.key, machine.name) else stand_ins(cell, machine.is_cpu)
+        )
+        configs = (output.config(entry.key, machine.name) for entry in entries)
+        return any(it and not _core.why_unusable(*cell, machine.info, it) for it in configs)
+
+    return [cell for cell in cells if not is_served(cell)]
 
 
 @dataclass
@@ -83,46 +88,53 @@ class Session:
     progress: bool = False
     notify: Notify = print_notice
 
-    def tune(self, cells: Iterable[Cell], output: StrPath, *, force: bool = False) -> Summary:
-        """Tunes each cell once for each device model, and saves every winner at once."""
+    def tune(
+        self, cells: Iterable[Cell], output: Output | StrPath, *, force: bool = False
+    ) -> Summary:
+        """Tunes each cell once for each device model, and saves the winners as they come."""
+        if not isinstance(output, Output):
+            output = Output(output)
         cells = most_valuable_first(set(cells))
         machines = {worker.machine.name: worker.machine for worker in self.workers}
         left = {
             name: cells if force else untuned(cells, output, machine)
             for name, machine in machines.items()
         }
-        config_file.settle(output)
+        output.settle()
         summary = Summary()
         if any(left.values()):  # A complete file may well be read-only.
-            with closing(config_file.Writer(output)) as writer:
-                summary = self._measure(left, log.path_for(output), writer)
+            config_file.check_output(output.name)
+            with signals.as_interrupts(), closing(output):
+                summary = self._measure(left, log.prepare_for(output.name), output)
         summary.already_tuned = sum(len(cells) - len(each) for each in left.values())
         return summary
 
     def collect(self, cells: Iterable[Cell], log_path: StrPath) -> Summary:
         """Only measures and logs."""
         cells = list(dict.fromkeys(cells))
+        files.check_writable(log_path)
         return self._measure({worker.machine.name: cells for worker in self.workers}, log_path)
 
     def _measure(
         self,
         cells: dict[str, list[Cell]],
         log_path: StrPath,
-        writer: config_file.Writer | None = None,
+        writer: Output | None = None,
     ) -> Summary:
         from tqdm import tqdm  # Workers import this package too, and should start quickly.
 
-        files.check_writable(log_path)
         summary, schedule = Summary(), Schedule(cells, self.settings)
         total = sum(map(len, cells.values()))
         undescribed = {worker.machine.name: worker.machine.info for worker in self.workers}
+
+        hidden = not (self.progress and sys.stderr)
 
         def notify(message: str) -> None:
             with tqdm.external_write_mode(sys.stderr):
                 self.notify(message)
 
         with (
-            tqdm(total=total, unit="cell", disable=not self.progress, mininterval=0.5) as bar,
+            tqdm(total=total, unit="cell", disable=hidden, mininterval=0.5) as bar,
             closing(schedule.run(self.workers, self.deadline, notify)) as outcomes,
         ):
             for outcome in outcomes:

@@ -11,8 +11,10 @@ import filelock
 from paddle_tune import _core, runtime
 from paddle_tune.errors import InputError
 from paddle_tune.models import load_model
+from paddle_tune.runtime.state import CONFIGS_VARIABLE
 from paddle_tune.store import config_file, files
 from paddle_tune.store.cell import bucket
+from paddle_tune.store.config_file import Output
 from paddle_tune.store.files import StrPath
 from paddle_tune.tuning import plan
 from paddle_tune.tuning.job import Machine, Settings
@@ -33,7 +35,7 @@ def ensure_tuned(
     *,
     ep: int = 1,
     op: str = "fp8int4",
-    output: StrPath = config_file.DEFAULT_PATH,
+    output: StrPath | None = None,
     budget: float | None = 60.0,
     device: str | int = "auto",
     m: Sequence[int] | None = None,
@@ -46,7 +48,8 @@ def ensure_tuned(
 
     Every rank may call this at once: one tunes while the others wait. No cell starts, and no
     rank waits, after `budget` seconds. `op` is "fp8int4" or "grouped". `device` is "auto",
-    "gpu", "cpu" or this rank's CUDA ordinal. `m` replaces the ladder.
+    "gpu", "cpu" or this rank's CUDA ordinal. `m` replaces the ladder. By default `output` is the
+    file in FLAGS_fastdeploy_op_configs, or else ./fastdeploy_op_configs.json.
     """
     if budget is not None and not budget >= 0:
         raise InputError(f"budget is {budget}; give seconds from 0 up, or None for no limit")
@@ -63,13 +66,33 @@ def ensure_tuned(
     rungs = None if m is None else sorted(set(map(bucket, m)))
     cells = plan.cells_of(shapes, rungs, on_cpu=ordinal == _core.CPU)
 
-    summary = Summary(already_tuned=len(cells))
-    if untuned(cells, output, machine):
-        with _turn(output, machine, deadline), local_workers([ordinal]) as workers:
-            summary = Session(workers, Settings(), deadline, progress).tune(cells, output)
-    config_file.settle(output)
-    if os.path.exists(output):
-        runtime.load(output)
+    named = os.environ.get(CONFIGS_VARIABLE, "") if output is None else ""
+    named = "" if named == "tune" else named
+    file = Output((named or config_file.DEFAULT_PATH) if output is None else output, deadline)
+    left = untuned(cells, file, machine)
+    if left and named and os.path.exists(named):
+        try:
+            config_file.check_output(named)
+        except InputError:
+            print_notice(
+                f"{named} is read-only, so what it lacks goes in {config_file.DEFAULT_PATH}"
+            )
+            file = Output(config_file.DEFAULT_PATH, deadline)
+            left = untuned(left, file, machine)
+
+    summary = Summary()
+    if left:
+        with _turn(file.name, machine, deadline), local_workers([ordinal]) as workers:
+            file.refresh()  # Another rank may have had its turn.
+            try:
+                summary = Session(workers, Settings(), deadline, progress).tune(left, file)
+            except TimeoutError as error:  # No reason to stop a server.
+                print_notice(f"cannot save in {file.name}: {error}")
+                summary.unfinished = len(untuned(left, file, machine))
+                summary.already_tuned = len(left) - summary.unfinished
+    summary.already_tuned += len(cells) - len(left)
+    if os.path.exists(file.path):
+        runtime.load(file.path)
     return summary
 
 
@@ -77,7 +100,8 @@ def ensure_tuned(
 def _turn(output: StrPath, machine: Machine, deadline: float) -> Iterator[None]:
     """Waits for the ranks with the same device model, but not past the deadline."""
     files.check_writable(output)
-    lock = filelock.FileLock(f"{os.path.realpath(output)}.{machine.name.replace('/', '_')}.lock")
+    path = f"{os.path.realpath(output)}.{machine.name.replace('/', '_')}.lock"
+    lock = filelock.FileLock(path, mode=0o666)  # As in files.locked.
     with suppress(filelock.Timeout):  # The session then starts no cell, and only counts them.
         lock.acquire(-1 if deadline == math.inf else max(deadline - time.monotonic(), 0))
     try:

@@ -11,6 +11,7 @@ from paddle_tune.store.cell import Cell, bucket
 from paddle_tune.store.files import StrPath
 from paddle_tune.tuning.job import Settings
 from paddle_tune.tuning.local_worker import LocalWorker
+from paddle_tune.tuning.plan import stand_ins
 from paddle_tune.tuning.session import Session
 
 _lock = threading.Lock()
@@ -29,8 +30,9 @@ def tune_cell(
             return
         worker = _worker_for(device)
         session = Session([worker], Settings(dtype), notify=lambda message: None)
+        file = config_file.Output(output)
         try:
-            summary = session.tune([cell], output)
+            summary = session.tune([cell], file)
         finally:
             worker.release_memory()
         if summary.failed:
@@ -39,11 +41,9 @@ def tune_cell(
             warnings.warn(f"cannot tune {cell.key}, so using the heuristic: {reason}", stacklevel=2)
             return
         name = worker.machine.name
-        if summary.results:
-            config = summary.results[0].config
-        else:
-            config = config_file.saved_configs(output, [cell.key], name)[cell.key]
-        runtime.add_entry(cell.key, name, config)
+        for entry in cell, *stand_ins(cell, worker.machine.is_cpu):
+            if config := file.config(entry.key, name):
+                runtime.add_entry(entry.key, name, config)
 
 
 def _worker_for(device: int) -> LocalWorker:

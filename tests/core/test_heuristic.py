@@ -63,6 +63,17 @@ def test_a_fit_beats_the_cost_model_on_held_out_shapes(fitted):
     assert score["regret"] < 0.02 < 0.15 < score["cost_model_regret"]
 
 
+def test_a_model_that_does_not_beat_the_cost_model_is_left_out(fitted, tmp_path):
+    cells = sampling.sample_cells([OP + ".g128"], 10, 1, 0, WIDE)
+    exact = write_log(
+        tmp_path / "b.jsonl", cells, lambda cell, it: _core.cost_terms(*cell, DEVICE, it)[-1] ** 9
+    )
+    output = tmp_path / "a.json"
+    finished = run("heuristic", "fit", fitted[0], exact, "--output", output, "--trees", 0)
+    assert (finished.status, f"leaving out {OP}.g128" in finished.err) == (0, True)
+    assert [model.variant for model in heuristic_file.read(output)] == [OP]
+
+
 def test_the_score_is_that_of_the_picks_that_calls_make(fitted):
     timings, output, [score] = fitted
     assert json.loads(run("heuristic", "score", timings, "--heuristic", output, "--json").out) == [

@@ -10,10 +10,10 @@ from paddle_tune.store import heuristic_file, log
 RECORDED = Path(__file__).parents[1] / "samples" / "exhaustive_h200.log.jsonl"
 
 
-def test_there_is_a_hopper_model_for_each_op():
+def test_there_are_hopper_models_for_the_ops_that_gain():
     models = {model.variant: model for model in heuristic_file.read(heuristic_file.SHIPPED)}
-    block_ops = {"fp8_gemm", "fp8_grouped_contiguous", "fp8_grouped_masked"}
-    assert {_core.fp8int4_op(), *block_ops} <= models.keys()
+    assert {_core.fp8int4_op(), "fp8_gemm", "fp8_grouped_contiguous"} <= models.keys()
+    assert "fp8_grouped_masked" not in models  # Its cost model has less regret.
     assert {model.compute_capability for model in models.values()} == {90}
 
 

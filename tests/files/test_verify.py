@@ -1,3 +1,4 @@
+import hashlib
 import json
 import os
 import subprocess
@@ -177,12 +178,20 @@ def test_text_output_and_bad_usage(tmp_path):
 def test_the_release_script_leaves_a_verified_artefact_and_withdraws_it(tmp_path):
     model = write_json(tmp_path / "config.json", MOE)
     command = [sys.executable, ROOT / "tools/tune_release.py", "--model", model, "--tp", "2"]
-    command += ["--m", "2", "--device", "cpu"]
+    command += ["--m", "2", "--device", "cpu", "--fast-accum"]
     options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(ROOT)}, "text": True}
     finished = subprocess.run(command, capture_output=True, **options)
     assert finished.returncode == 0, finished.stderr
     folder = tmp_path / "release"
-    (summary,) = json.loads((folder / "verify.json").read_text())["devices"]
+    certificate = json.loads((folder / "verify.json").read_text())
+    artefact = (folder / config_file.DEFAULT_PATH).read_bytes()
+    assert certificate["sha256"] == hashlib.sha256(artefact).hexdigest()
+    assert [certificate[name] for name in ("model", "tp", "ep", "m")] == [str(model), 2, 1, [2]]
+    assert certificate["kernel_version"] == _core.build_info()["kernel_version"]
+    first_format = json.loads((ROOT / "tests/samples/verify_v1.json").read_text())
+    assert first_format.keys() <= certificate.keys()
+    (summary,) = certificate["devices"]
+    assert OP + ".fast" in summary["ops"]
     assert summary["entries"] == summary["required"] == summary["outputs_checked"] == 8
     assert "<svg" in (folder / "report.html").read_text()
 
@@ -191,3 +200,14 @@ def test_the_release_script_leaves_a_verified_artefact_and_withdraws_it(tmp_path
     finished = subprocess.run([*command, "--ops", "fp8int4"], capture_output=True, **options)
     assert (finished.returncode, (folder / "verify.json").exists()) == (1, False)
     assert "nonesuch" in finished.stderr
+
+
+def test_the_text_says_what_was_not_checked(tmp_path):
+    path, model = tmp_path / "a.json", write_json(tmp_path / "config.json", TINY_MODEL)
+    config_file.Writer(path).save(entries(cells()))
+    out = run("verify", path, "--device", "cpu", "--model", model, "--m", 1, 2, "--no-run").out
+    assert "8 of the 8 cells checked; the model's other 140," in out
+    assert ("no output was checked" in out, " passed:" in out) == (True, False)
+    assert " passed:" in run("verify", path, "--device", "cpu").out
+    out = run("verify", ROOT / "tests/samples/sweep_v1.json", "--device", "CARD_A").out
+    assert ("nothing was checked" in out, " passed:" in out) == (True, False)

@@ -58,7 +58,8 @@ def test_each_shape_gets_its_own_fastest_config_and_can_be_looked_up(path):
     assert best.get(n=8) == best.nearest(n=50) == {"suits": 8}
     assert best.nearest(n=100) == {"suits": 512}
     assert best.get(n=100) is best.nearest(m=8) is best.nearest(n=None) is None
-    assert len(paddle_tune.BestConfigs("another", path, "cpu")) == 0
+    with pytest.warns(paddle_tune.ConfigWarning, match="no sweep of 'duoble' .* has double on CPU"):
+        assert len(paddle_tune.BestConfigs("duoble", path, "cpu")) == 0
 
 
 def test_configs_that_fail_are_logged_and_skipped(path):

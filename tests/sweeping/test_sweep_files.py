@@ -4,6 +4,7 @@ import csv
 import json
 import warnings
 
+import pytest
 from command_line import ROOT, SAMPLE, run, write_json
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -77,7 +78,8 @@ def test_a_damaged_config_is_named_and_other_devices_are_not_looked_up(tmp_path)
     contents = config_file.read(path)
     assert contents.sweep_rows == []
     assert "block=oops" in contents.unreadable[0]
-    assert len(paddle_tune.BestConfigs("attention", SWEEPS, "cpu")) == 0
+    with pytest.warns(paddle_tune.ConfigWarning, match="it has attention on CARD_A"):
+        assert len(paddle_tune.BestConfigs("attention", SWEEPS, "cpu")) == 0
 
 
 def test_a_file_of_sweeps_alone_passes_verify():

@@ -77,7 +77,9 @@ def command_line(pid):
     return ""
 
 
-@pytest.mark.parametrize(("stop", "status"), [(signal.SIGKILL, -9), (signal.SIGINT, 130)])
+@pytest.mark.parametrize(
+    ("stop", "status"), [(signal.SIGKILL, -9), (signal.SIGINT, 130), (signal.SIGTERM, 143)]
+)
 def test_a_stopped_tune_keeps_its_winners_and_a_rerun_does_the_rest(stop, status):
     with started(*TUNE, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)) as tuner:
         wait_for(saved)

@@ -1,12 +1,16 @@
-"""Saving into a large file: its cost, and the winners that are pending between rewrites."""
+"""Saving into a large file: its cost, being stopped, and the pending list of release 0.1.0."""
 
+import json
 import os
 import shutil
+import signal
+import subprocess
+import sys
 from contextlib import closing
 from pathlib import Path
 
 import pytest
-from command_line import SAMPLE, TINY_MODEL, run, write_json
+from command_line import ROOT, SAMPLE, TINY_MODEL, run, write_json
 
 import paddle_tune
 from paddle_tune import _core, runtime
@@ -49,19 +53,25 @@ def large_file(winners_a_rewrite=8, **entries):
 
 
 def in_file():
-    return {key: config for key, _, config in config_file.read(OUTPUT).rows}
+    """What a copy of the file alone would hold."""
+    rows = config_file.index(json.loads(Path(OUTPUT).read_text())).rows
+    return {key: config for key, _, config in rows}
 
 
 def is_pending():
     return os.path.exists(pending.path_for(OUTPUT))
 
 
+def pend(key, device, config, replaces=""):
+    change = pending.Change(key, device, config, replaces)._asdict()
+    files.append_lines(
+        pending.path_for(OUTPUT), json.dumps({"format": pending.FORMAT} | change) + "\n"
+    )
+
+
 def leave_pending(cells):
-    """As a killed tuner does: its writer is never closed."""
-    writer = Writer(OUTPUT)
     for cell in cells:
-        writer.add(cell.key, MACHINE.name, _core.heuristic(*cell, _core.CPU))
-    assert is_pending()
+        pend(cell.key, MACHINE.name, _core.heuristic(*cell, _core.CPU))
 
 
 @pytest.fixture
@@ -164,7 +174,7 @@ def test_a_server_loads_pending_winners_at_start_up(tmp_path):
 
 def test_a_sweep_resumes_from_pending_winners():
     large_file()
-    Writer(OUTPUT).add("sweep/1 k n=0", MACHINE.name, "a=1")
+    pend("sweep/1 k n=0", MACHINE.name, "a=1")
     (result,) = paddle_tune.sweep("k", [{"n": 0}], [{"a": 1}], int, output=OUTPUT, device="cpu")
     assert (result.resumed, is_pending()) == (True, False)
 
@@ -180,7 +190,7 @@ def test_a_sweep_resumes_from_pending_winners():
 )
 def test_a_forced_winner_replaces_only_the_entry_that_it_beat(meanwhile, expected):
     large_file(**{KEY: "kernel=old"})
-    Writer(OUTPUT).add(KEY, "A", "kernel=forced")
+    pend(KEY, "A", "kernel=forced", replaces="kernel=old")
     meanwhile()
     assert config_file.saved_configs(OUTPUT, [KEY], "A") == expected
     config_file.settle(OUTPUT)
@@ -195,21 +205,86 @@ def test_deleting_the_file_starts_afresh():
     assert (list(in_file()), is_pending()) == ([KEY], False)
 
 
-def test_writers_share_a_large_file_though_one_is_killed():
+def test_writers_share_a_large_file():
     large_file(4)
-    killed = Writer(OUTPUT)
-    with closing(Writer(OUTPUT)) as other:
+    with closing(Writer(OUTPUT)) as one, closing(Writer(OUTPUT)) as other:
         for cell in CELLS[:10]:
-            killed.add(cell.key, "A", "kernel=a")
+            one.add(cell.key, "A", "kernel=a")
             other.add(cell.key, "B", "kernel=b")
+            assert not is_pending()
     assert config_file.read(OUTPUT).configs == {
         name: dict.fromkeys(CELLS[:10], f"kernel={name.lower()}") for name in "AB"
     }
 
 
+def test_a_winner_that_took_a_second_is_saved_at_once(monkeypatch):
+    large_file()
+    writer, now = Writer(OUTPUT), config_file.time.monotonic
+    monkeypatch.setattr(config_file.time, "monotonic", lambda: now() + 1)
+    writer.add(KEY, "A", "kernel=a")
+    assert in_file() == {KEY: "kernel=a"}
+
+
+STOPPED_SWEEP = """
+import os, signal, sys, paddle_tune, paddle_tune.cli
+def build(config, shape):
+    if shape["n"] == 3:
+        os.kill(os.getpid(), int(sys.argv[1]))
+    return int
+def work():
+    paddle_tune.sweep("k", dict(n=range(5)), dict(a=[1]), build, output=sys.argv[2], device="cpu")
+"""
+
+
+@pytest.mark.parametrize(
+    ("stop", "handler", "start", "status", "saved"),
+    [
+        (signal.SIGTERM, signal.SIG_DFL, "work()", -15, 3),
+        (signal.SIGHUP, signal.SIG_DFL, "sys.exit(paddle_tune.cli.guarded(work))", 129, 3),
+        (signal.SIGHUP, signal.SIG_IGN, "work()", 0, 5),
+    ],
+    ids=["in a program", "in a command", "under nohup"],
+)
+def test_a_termination_saves_every_winner(stop, handler, start, status, saved):
+    large_file()
+    finished = subprocess.run(
+        [sys.executable, "-c", STOPPED_SWEEP + start, str(int(stop)), OUTPUT],
+        env=os.environ | {"PYTHONPATH": str(ROOT)},
+        preexec_fn=lambda: signal.signal(stop, handler),
+        capture_output=True,
+        text=True,
+    )
+    assert (finished.returncode, "Traceback" in finished.stderr) == (status, False)
+    assert (len(config_file.read(OUTPUT).sweep_rows), is_pending()) == (saved, False)
+    assert not list(Path().glob("*.running-*"))  # Or the next sweep would blame the config.
+
+
+def test_every_reader_takes_in_pending_winners():
+    large_file(1)
+    shutil.copy(OUTPUT, "before.json")
+    leave_pending(CELLS[:2])
+    assert paddle_tune.load(OUTPUT) == 2
+    assert "2 added" in run("diff", "before.json", OUTPUT).out
+    verdict = json.loads(run("verify", OUTPUT, "--device", "cpu", "--no-run", "--json").out)
+    assert verdict["devices"][0]["usable"] == 2
+    assert "would lack 2" in verdict["warnings"][0]["message"]
+    assert "2 entries" in run("merge", OUTPUT, "--output", "merged.json").out
+    assert run("merge", OUTPUT, "--output", OUTPUT).status == 0
+    assert (len(in_file()), is_pending()) == (2, False)
+
+
+def test_a_tune_parses_its_output_once(monkeypatch):
+    large_file(1)
+    leave_pending(CELLS[:1])
+    parsed, parse = [], files.parse_json
+    monkeypatch.setattr(files, "parse_json", lambda *given: parsed.append(1) or parse(*given))
+    assert run("fp8int4", "--n", 16, "--k", 64, "--m", 1, 2, 3, "--device", "cpu").status == 0
+    assert (len(in_file()), len(parsed)) == (3, 1)
+
+
 def test_torn_and_senseless_pending_lines_cost_only_themselves():
     large_file()
-    pending.append(OUTPUT, pending.Change("no cell", "A", "kernel=a", ""))
+    pend("no cell", "A", "kernel=a")
     with open(pending.path_for(OUTPUT), "ab") as file:
         file.write(b'[]\n{"format": "paddle_tune.pending/1", "key": 1}\n{"key": "\xe2\x82')
     leave_pending(CELLS[:1])

@@ -22,13 +22,14 @@ sys.path.append(str(CHECKOUT))  # For a build in place.
 from paddle_tune import _core  # noqa: E402
 from paddle_tune.cli import guarded  # noqa: E402
 from paddle_tune.cli.arguments import positive_int  # noqa: E402
-from paddle_tune.store import config_file, log, pending  # noqa: E402
+from paddle_tune.store import config_file, log  # noqa: E402
 from paddle_tune.store.cell import Cell  # noqa: E402
 
 OP, RUNGS, SIZES, K = "scaled_gemm_f8_i4_f16", (1, 2, 3, 4), (16, 32, 48), 32
 KEYS = {Cell(OP, m, n, K).key for m in RUNGS for n in SIZES}
 DEVICE = _core.device_info(_core.CPU)["name"]
 TIMEOUT_SECONDS = 120
+LARGE_FILE_WINNERS = 3  # That its entries make share a rewrite. Their keys add one.
 
 
 def expect(condition: object, complaint: str) -> None:
@@ -45,7 +46,7 @@ class Tune:
         self.others: dict[str, str] = {}
         if large:
             value = config_file.compose([], {"ANOTHER_CARD": "kernel=" + "x" * 1000})
-            count = 3 * config_file.REWRITE_PER_WINNER // len(value)
+            count = LARGE_FILE_WINNERS * config_file.REWRITE_PER_WINNER // len(value)
             self.others = {Cell(OP, 8, 16 * n, K).key: value for n in range(1, count)}
             config_file.write(self.output, self.others)
 
@@ -104,23 +105,20 @@ def kill_after(tune: Tune, seconds: float) -> bool:
 
 def check_and_rerun(tune: Tune) -> list[str]:
     """Returns words for the state in which the kill left the files."""
-    in_file, logged = tune.in_file(), tune.logged()
-    waiting = {change.key: change.config for change in pending.read(tune.output)}
-    saved = in_file | waiting
-    # A winner is logged and then saved, so only the last may have been caught in between.
-    expect(set(logged[:-1]) <= saved.items() <= set(logged), "a saved winner is lost")
+    saved, logged = tune.in_file(), tune.logged()
+    # A winner is logged and then saved. In a large file, a few may wait to share a rewrite.
+    most_unsaved = LARGE_FILE_WINNERS + 1 if tune.others else 1
+    expect(set(logged[:-most_unsaved]) <= saved.items() <= set(logged), "a saved winner is lost")
     states = {
-        "left winners pending": bool(waiting),
         "fell between logging a winner and saving it": len(saved) < len(logged),
         "left a temporary file": Path(f"{tune.output}.tmp").exists(),
-        "fell after the last save": in_file.keys() == KEYS,
+        "fell after the last save": saved.keys() == KEYS,
     }
     tune.finish(tune.start())
     tuned = tune.logged()[len(logged) :]
     left = sorted(KEYS - saved.keys())
     expect(sorted(key for key, _ in tuned) == left, f"the rerun tuned {tuned}, not {left}")
     expect(tune.in_file() == saved | dict(tuned), "after the rerun, the file lacks a winner")
-    expect(not os.path.exists(pending.path_for(tune.output)), "the rerun left winners pending")
     return [state for state, holds in states.items() if holds]
 
 

@@ -45,6 +45,11 @@ struct Op {
 
   static int groups(const Problem& problem) { return problem.groups; }
 
+  // A larger expected_m is a server's capacity, and says nothing more about the real counts.
+  static int64_t last_rung(const Problem& problem) {
+    return problem.layout == Layout::kMasked ? 1024 : kLadder.back();
+  }
+
   static std::string name(const Problem& problem) {
     if (problem.layout == Layout::kDense) return variant(problem);
     return variant(problem) + ".e" + std::to_string(problem.groups);

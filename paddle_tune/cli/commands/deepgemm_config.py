@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     model = load_model(args.model)
-    files.check_writable(args.output, inputs=[locate(args.model)])
+    files.check_replaceable(args.output, [locate(args.model)], own_mark='"N"')
     if args.has_shared_experts == "False":
         model = deepgemm.without_shared_experts(model)
     elif args.has_shared_experts == "True" and not deepgemm.has_shared_experts(model):

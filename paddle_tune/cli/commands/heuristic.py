@@ -189,17 +189,32 @@ def _fit(args: argparse.Namespace) -> int:
         raise ImportError(
             f"fitting needs {error.name}; run `pip install 'paddle_tune[heuristic]'`"
         ) from None
-    models = []
+    fitted = []
     for (variant, _), cells in timed.items():
         learning, _ = measurements.split(cells, args.hold_out)
         notice(f"fitting {variant} to {counted(len(learning), 'cell')}")
-        models.append(fit(variant, learning, args.trees))
+        fitted.append(fit(variant, learning, args.trees))
+    scores = _scores(fitted, timed)
+    models = [model for model in fitted if _is_worth_keeping(model, scores)]
     words = [*map(os.path.basename, args.logs), "--hold-out", f"{args.hold_out:g}"]
     command = shlex.join(["paddle-tune", "heuristic", "fit", *words, "--trees", str(args.trees)])
     heuristic_file.write(args.output, models, command)
     notice(f"wrote {counted(len(models), 'model')} to {args.output}")
-    _print_scores(_scores(models, timed), args.json)
+    _print_scores(scores, args.json)
     return DONE
+
+
+def _is_worth_keeping(model: Model, scores: list[tuple[Model, regret.Score]]) -> bool:
+    score = next((score for scored, score in scores if scored is model), None)
+    if score is None:
+        notice(f"{model.variant}: no shape was held out, so it may be worse than the cost model")
+    elif score.regret >= score.cost_model_regret:
+        notice(
+            f"leaving out {model.variant}: its regret is {score.regret:.1%}, "
+            f"and the cost model's {score.cost_model_regret:.1%}"
+        )
+        return False
+    return True
 
 
 def _score(args: argparse.Namespace) -> int:

@@ -28,7 +28,7 @@ def run(args: argparse.Namespace) -> int:
     if len(set(map(os.path.realpath, outputs))) < len(outputs):
         raise InputError(f"--output and --csv both name {args.csv}; give two files")
     for path in outputs:
-        files.check_writable(path, inputs=[args.file, args.log or log.path_for(args.file)])
+        files.check_replaceable(path, inputs=[args.file, args.log or log.path_for(args.file)])
     file = read_results(args.file, args.log)
     notes = _notes(file)
     notice_some(notes)

@@ -9,6 +9,7 @@ import argparse
 import json
 from dataclasses import asdict
 
+from paddle_tune import __version__, _core
 from paddle_tune.cli.arguments import (
     add_list,
     add_model_arguments,
@@ -22,6 +23,8 @@ from paddle_tune.errors import InputError
 from paddle_tune.models import load_layers
 from paddle_tune.release.coverage import Requirement
 from paddle_tune.release.verify import Verdict, verify_file
+
+FORMAT = "paddle_tune.verify/1"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -59,8 +62,16 @@ def run(args: argparse.Namespace) -> int:
     passed = not verdict.problems and not (args.strict and verdict.warnings)
     if args.json:
         document = {
+            "format": FORMAT,
             "ok": passed,
             "file": args.file,
+            "sha256": verdict.sha256,
+            "version": __version__,
+            "kernel_version": _core.build_info()["kernel_version"],
+            "model": args.model,
+            "tp": model and (args.tp or 1),
+            "ep": model and (args.ep or 1),
+            "m": rungs,
             "devices": [asdict(summary) for summary in verdict.devices],
             "problems": [remark._asdict() for remark in verdict.problems],
             "warnings": [remark._asdict() for remark in verdict.warnings],
@@ -79,12 +90,24 @@ def _lines(verdict: Verdict, path: str, passed: bool) -> list[str]:
         lines.append(f"{it.device}: {entries}, {it.usable} usable, {it.outputs_checked} run")
         if it.required:
             covered = it.required - len(it.missing)
-            lines.append(
-                f"  has {covered} of the model's {it.required} cells ({', '.join(it.ops)})"
-            )
+            has = f"{covered} of the model's {it.required} cells"
+            if it.not_required:
+                has = (
+                    f"{covered} of the {it.required} cells checked; the model's other "
+                    f"{it.not_required}, at the rungs left out, were not"
+                )
+            lines.append(f"  has {has} ({', '.join(it.ops)})")
     lines += first_few([f"warning: {remark.message}" for remark in verdict.warnings])
     lines += first_few([f"problem: {remark.message}" for remark in verdict.problems])
     if any(it.missing for it in verdict.devices):
         lines.append("Tune the missing cells, or say what you serve with --op and --m-max.")
     counts = counted(len(verdict.problems), "problem"), counted(len(verdict.warnings), "warning")
-    return [*lines, f"{path} {'passed' if passed else 'failed'}: {', '.join(counts)}"]
+    if not passed:
+        outcome = "failed"
+    elif not any(it.entries for it in verdict.devices):
+        outcome = "has only sweeps for the device, which verify cannot run, so nothing was checked"
+    elif not any(it.outputs_checked for it in verdict.devices):
+        outcome = "has usable configs, but no output was checked"
+    else:
+        outcome = "passed"
+    return [*lines, f"{path} {outcome}: {', '.join(counts)}"]

@@ -21,7 +21,6 @@ from paddle_tune.tuning.workloads.protocol import (
 _BLOCK = 128
 _SCALES = (0.01, 0.03)
 _LARGEST_USUAL_ROWS = 2**19  # Of all experts together.
-_LARGEST_USUAL_HINT = 1024
 # FastDeploy gives this hint at every decode step, when an expert really has a few rows.
 _DECODE_HINT, _DECODE_ROWS = 128, 16
 # Timed calls take these routings in turn, as shapes of a gamma distribution: from skewed to even. A
@@ -179,7 +178,7 @@ class Masked(Dense):
 
     @property
     def largest_usual_m(self) -> int:
-        return _LARGEST_USUAL_HINT
+        return _core.last_rung(*self.cell, _core.CPU)
 
     @cached_property
     def _counts(self) -> list[list[int]]:
