@@ -159,7 +159,7 @@ DeviceInfo device_of(py::handle device) {
 void bind_cells(py::module_& module) {
   module.attr("CPU") = kCpu;
   module.attr("LADDER") = py::tuple(py::cast(kLadder));
-  module.attr("LAYOUT_VERSION") = fp8int4::kLayoutVersion;
+  module.attr("LAYOUT_VERSION") = gemm::mixed_input::kLayoutVersion;
 
   module.def("device_info", &describe_device, "device"_a);
   module.def("gpu_count", &gpu_count);

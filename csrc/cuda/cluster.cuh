@@ -1,4 +1,4 @@
-// A block's place in its cluster. Ranks run along N first, then M, then K.
+// A CTA's place in its cluster. Ranks run along N first, then M, then K.
 #pragma once
 
 #include "cuda/hopper.cuh"
@@ -16,20 +16,20 @@ struct ClusterPlace {
         rank_m(cluster_rank() >> log2(shape.n) & (shape.m - 1)),
         rank_k(cluster_rank() >> (log2(shape.n) + log2(shape.m))) {}
 
-  // The blocks that load for each other, this one among them.
+  // The CTAs that load for each other, this one among them.
   __device__ int sharers() const { return cluster.n * cluster.m; }
 
-  // The rank of the block that has this tile and another part of K.
+  // The rank of the CTA that has this tile and another part of K.
   __device__ int rank_with_k(int k) const { return (k * cluster.m + rank_m) * cluster.n + rank_n; }
 
-  // Blocks along N share x and blocks along M share weights. Each loads a slice of the tile's
-  // `rows`, starting at slice_along_*, and multicasts it to blocks_along_*.
+  // CTAs along N share x and CTAs along M share weights. Each loads a slice of the tile's
+  // `rows`, starting at slice_along_*, and multicasts it to ctas_along_*.
   __device__ int slice_along_n(int rows) const { return rank_n * rows >> log2(cluster.n); }
   __device__ int slice_along_m(int rows) const { return rank_m * rows >> log2(cluster.m); }
-  __device__ uint16_t blocks_along_n() const {
+  __device__ uint16_t ctas_along_n() const {
     return cluster.n == 1 ? 0 : ((1 << cluster.n) - 1) << (cluster_rank() - rank_n);
   }
-  __device__ uint16_t blocks_along_m() const {
+  __device__ uint16_t ctas_along_m() const {
     return cluster.m == 1 ? 0 : (1 | 1 << cluster.n) << (cluster_rank() - rank_m * cluster.n);
   }
 

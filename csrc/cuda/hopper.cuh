@@ -34,7 +34,7 @@ __device__ __forceinline__ void shrink_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
-// Clusters. A launch without them has clusters of one block.
+// Clusters. A launch without them has clusters of one CTA.
 
 __device__ __forceinline__ int cluster_rank() {
   int rank;
@@ -53,13 +53,13 @@ __device__ __forceinline__ void relaxed_cluster_barrier() {
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
 
-__device__ __forceinline__ uint32_t address_in_block(uint32_t address, int cluster_rank) {
+__device__ __forceinline__ uint32_t address_in_cta(uint32_t address, int cluster_rank) {
   uint32_t mapped;
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(mapped) : "r"(address), "r"(cluster_rank));
   return mapped;
 }
 
-// Stores into another block of the cluster, and counts the bytes on that block's barrier.
+// Stores into another CTA of the cluster, and counts the bytes on that CTA's barrier.
 __device__ __forceinline__ void store_remote(uint32_t address, float4 value, uint32_t barrier) {
   asm volatile(
       "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, "
@@ -148,12 +148,12 @@ __device__ __forceinline__ void prefetch_box(const CUtensorMap& map, Coordinates
                : "memory");
 }
 
-// `blocks` is the mask of the cluster's blocks that all get the box, or 0 for this block alone.
+// `ctas` is the mask of the cluster's CTAs that all get the box, or 0 for this CTA alone.
 __device__ __forceinline__ void load_box(uint32_t to, const CUtensorMap& map, Coordinates at,
-                                         uint32_t barrier, uint16_t blocks = 0,
+                                         uint32_t barrier, uint16_t ctas = 0,
                                          Eviction eviction = Eviction::kNormal) {
   const auto policy = static_cast<uint64_t>(eviction);
-  if (blocks == 0) {
+  if (ctas == 0) {
     asm volatile(
         "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
         ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
@@ -163,8 +163,7 @@ __device__ __forceinline__ void load_box(uint32_t to, const CUtensorMap& map, Co
     asm volatile(
         "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
         ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6, %7;" ::"r"(to),
-        "l"(&map), "r"(at.column), "r"(at.row), "r"(at.matrix), "r"(barrier), "h"(blocks),
-        "l"(policy)
+        "l"(&map), "r"(at.column), "r"(at.row), "r"(at.matrix), "r"(barrier), "h"(ctas), "l"(policy)
         : "memory");
   }
 }

@@ -118,7 +118,7 @@ void launch_kernel(const void* kernel, const void* params, const Grid& grid,
   static const auto launch = driver_function<PFN_cuLaunchKernelEx_v11060>("cuLaunchKernelEx");
   CUlaunchAttribute attributes[2] = {};
   CUlaunchConfig config = {};
-  config.gridDimX = static_cast<unsigned>(grid.blocks);
+  config.gridDimX = static_cast<unsigned>(grid.ctas);
   config.blockDimX = grid.threads;
   config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1;
   config.sharedMemBytes = grid.shared_bytes;
@@ -129,10 +129,10 @@ void launch_kernel(const void* kernel, const void* params, const Grid& grid,
     dependent.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
     dependent.value.programmaticStreamSerializationAllowed = 1;
   }
-  if (grid.cluster_blocks > 1) {
+  if (grid.cluster_size > 1) {
     CUlaunchAttribute& cluster = attributes[config.numAttrs++];
     cluster.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
-    cluster.value.clusterDim = {static_cast<unsigned>(grid.cluster_blocks), 1, 1};
+    cluster.value.clusterDim = {static_cast<unsigned>(grid.cluster_size), 1, 1};
   }
   void* arguments[] = {const_cast<void*>(params)};
   const CUfunction function = prepared(kernel, grid.shared_bytes > 0, device);

@@ -21,10 +21,10 @@ struct Matrices {
 CUtensorMap make_tensor_map(const Matrices& matrices, int box_columns, int box_rows, bool swizzle);
 
 struct Grid {
-  int64_t blocks;
+  int64_t ctas;
   int threads;
   int shared_bytes = 0;
-  int cluster_blocks = 1;
+  int cluster_size = 1;
 };
 
 // Launches a kernel whose one parameter is *params. On Hopper and later it may start before the

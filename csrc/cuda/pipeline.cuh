@@ -1,7 +1,7 @@
 // A ring of shared-memory stages between one producer warp and the consumer warps.
 //
 // Each stage has two mbarriers. `full` completes when its loads have landed. `empty` completes when
-// every consumer warp is done with it, in every block that shares multicast loads with this one.
+// every consumer warp is done with it, in every CTA that shares multicast loads with this one.
 #pragma once
 
 #include "cuda/cluster.cuh"
@@ -16,9 +16,9 @@ class Pipeline {
         stages_(stages),
         sharers_(sharers),
         lane_(lane_index()),
-        sharer_empty_(address_in_block(empty(0), cluster_rank() ^ lane_)) {}
+        sharer_empty_(address_in_cta(empty(0), cluster_rank() ^ lane_)) {}
 
-  // By one lane of each warp, before the block or cluster synchronises. A warp's lanes would set
+  // By one lane of each warp, before the CTA or cluster synchronises. A warp's lanes would set
   // up their barriers one after another, at about 60 clocks each.
   __device__ void init(int warp, int warps, int producer_arrivals, int consumer_warps) const {
 #pragma unroll 1
@@ -43,7 +43,7 @@ class Pipeline {
   __device__ void wait_until_empty() const { wait(empty(stage_), parity_ ^ 1); }
   __device__ void wait_until_full() const { wait(full(stage_), parity_); }
 
-  // By every lane of a consumer warp. Lane 0 tells this block, and the next lanes its sharers.
+  // By every lane of a consumer warp. Lane 0 tells this CTA, and the next lanes its sharers.
   __device__ void release(int stage, bool condition = true) const {
     release(stage, condition, lane_, sharer_empty_ + stage * 2 * kBarrierBytes);
   }
@@ -51,10 +51,10 @@ class Pipeline {
   // The same in a few more instructions, for a loop with no register to spare.
   __device__ void release_from_scratch(int stage, bool condition) const {
     const int lane = lane_index();
-    release(stage, condition, lane, address_in_block(empty(stage), cluster_rank() ^ lane));
+    release(stage, condition, lane, address_in_cta(empty(stage), cluster_rank() ^ lane));
   }
 
-  // By the producer: a block must outlive the other blocks' arrivals on its barriers.
+  // By the producer: a CTA must outlive the other CTAs' arrivals on its barriers.
   __device__ void drain() {
     if (sharers_ == 1) return;
     for (int i = 0; i < stages_; ++i, advance()) wait_until_empty();
@@ -100,10 +100,10 @@ struct Barriers {
 };
 
 // Makes freshly initialised barriers visible to all threads that will use them.
-__device__ __forceinline__ void synchronize_after_init(int cluster_blocks) {
+__device__ __forceinline__ void synchronize_after_init(int cluster_size) {
   publish_barriers();
   __syncthreads();
-  if (cluster_blocks > 1) relaxed_cluster_barrier();
+  if (cluster_size > 1) relaxed_cluster_barrier();
 }
 
 // Keeps device memory busy while the previous kernel finishes: calls prefetch(0), prefetch(1), ...

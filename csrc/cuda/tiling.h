@@ -1,4 +1,4 @@
-// How output tiles are dealt out to blocks; shared by kernels and the host code that plans them.
+// How output tiles are dealt out to CTAs; shared by kernels and the host code that plans them.
 #pragma once
 
 #include "core/integer.h"
@@ -9,23 +9,23 @@ constexpr int kMostStages = 32;
 constexpr int kPipelineBarrierBytes = kMostStages * 16;
 constexpr int kAllBarrierBytes = kPipelineBarrierBytes + 16;  // See Barriers, in pipeline.cuh.
 constexpr int kTileAlignment = 1024;                          // Of swizzled tiles in shared memory.
-constexpr int kReservedSharedBytes = 1024;  // What the driver takes for each block.
+constexpr int kReservedSharedBytes = 1024;                    // What the driver takes for each CTA.
 
-// See split_sum.cuh.
+// See split_k.cuh.
 constexpr int kSplitUnitBytes = 512;
-constexpr int split_run(int tokens, int blocks) { return ceil_div(tokens / 8, blocks); }
-constexpr int split_sum_bytes(int channels, int tokens, int blocks, int local_parts) {
-  return blocks * local_parts * split_run(tokens, blocks) * channels / 16 * kSplitUnitBytes;
+constexpr int split_run(int tokens, int ctas) { return ceil_div(tokens / 8, ctas); }
+constexpr int split_k_bytes(int channels, int tokens, int ctas, int local_parts) {
+  return ctas * local_parts * split_run(tokens, ctas) * channels / 16 * kSplitUnitBytes;
 }
 
 // Neighbouring tiles along N (1, 2 or 4) and M (1 or 2), times parts of K.
 struct ClusterShape {
   int n = 1, m = 1, k = 1;
 
-  PADDLE_TUNE_HOST_DEVICE int blocks() const { return n * m * k; }
+  PADDLE_TUNE_HOST_DEVICE int size() const { return n * m * k; }
 };
 
-// While the previous kernel finishes, a block prefetches a stage's weights every `period` clocks.
+// While the previous kernel finishes, a CTA prefetches a stage's weights every `period` clocks.
 struct Prefetch {
   bool enabled;
   int period;

@@ -9,7 +9,7 @@
 namespace paddle_tune::cuda {
 
 constexpr int kWgmmaRows = 64;
-constexpr int kWgmmaDepth = 32;
+constexpr int kWgmmaK = 32;
 constexpr int kSwizzleBytes = 128;  // The row of every operand tile that wgmma reads.
 
 // Describes a tile of 128-byte rows that TMA swizzled. The tile starts on a multiple of 1024 bytes;

@@ -4,12 +4,13 @@
 #include <cstdint>
 
 #include "core/backend.h"
+#include "gemm/routing.h"
 
-namespace paddle_tune::fp8_block {
+namespace paddle_tune::gemm::block_scaled {
 
-constexpr int kBlock = 128;  // The side of a scale block, and the padding of contiguous experts.
+constexpr int kBlock = 128;  // The side of a scale block.
 
-enum class Layout : int { kDense, kContiguous, kMasked };
+using Layout = RowLayout;
 
 struct Problem {
   Layout layout = Layout::kDense;
@@ -42,4 +43,4 @@ using Family = Backend<Problem, Args>;
 const Family& cpu_family();
 const Family& wgmma_family();  // Hopper; only in a CUDA build.
 
-}  // namespace paddle_tune::fp8_block
+}  // namespace paddle_tune::gemm::block_scaled

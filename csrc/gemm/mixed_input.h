@@ -1,26 +1,33 @@
-// One fp8 x int4 GEMM after its arguments were checked, and the kernel families that run it.
+// A mixed-input GEMM, whose weights are narrower than x and are decoded in registers, after its
+// arguments were checked; and the kernel families that run it.
 #pragma once
 
 #include <cstdint>
 
 #include "core/backend.h"
-#include "core/dtype.h"
+#include "gemm/epilogue/output.h"
+#include "gemm/formats/format.h"
+#include "gemm/routing.h"
 
-namespace paddle_tune::fp8int4 {
+namespace paddle_tune::gemm::mixed_input {
 
 struct Problem {
-  int64_t m = 0, n = 0, k = 0;  // Each below 2^31; N and K are multiples of 16.
+  int64_t m = 0, n = 0, k = 0;  // Each below 2^31, as is a row of x. N and K are multiples of 16.
   int groupsize = 0;            // 32, 64, 128, or 0 for one scale a channel.
-  bool zero_points = false;     // Only with groups.
-  bool fast_accum = false;      // Only per channel: groups promote at every scale anyway.
+  bool zero_points = false;     // Only with scale groups.
+  bool fast_accum = false;      // Only per channel: scale groups are promoted anyway.
+  Format format = Format::kInt4;
+  DType x_dtype = DType::kFloat8E4M3;  // Twice as wide as a weight.
+
+  int64_t x_row_bytes() const { return k * size_of(x_dtype); }
 };
 
 // Everything is dense and row-major. On a GPU, every pointer but x_scale is 16-byte aligned.
 struct Args {
   Problem problem;
-  const void* x = nullptr;            // [M,K] e4m3
-  const void* weight = nullptr;       // See layout.h.
-  const void* scale = nullptr;        // [N] or [ceil(K/groupsize),N]
+  const void* x = nullptr;            // [M,K]
+  const void* weight = nullptr;       // As its format says.
+  const void* scale = nullptr;        // [N] or [ceil(K/groupsize),N]; null stands for ones.
   const void* zero_points = nullptr;  // Shape and dtype of scale, or null.
   const void* bias = nullptr;         // [N], or null.
   const float* x_scale = nullptr;     // [M], or null.
@@ -30,11 +37,26 @@ struct Args {
   DType scale_dtype = DType::kFloat16;  // float16, bfloat16 or float32
   DType bias_dtype = DType::kBFloat16;  // likewise
   DType out_dtype = DType::kBFloat16;   // float16 or bfloat16
+  bool weights_are_unsigned = false;    // For formats that have the choice.
+
+  // For a kernel that decodes each weight over `divisor`.
+  Output output(float divisor) const {
+    return {out,
+            problem.groupsize ? nullptr : scale,
+            bias,
+            x_scale,
+            out_scale * divisor,
+            static_cast<int>(problem.n),
+            out_dtype,
+            scale_dtype,
+            bias_dtype};
+  }
 };
 
 // The least time that a call's bytes take, at the 90% of the memory bus's peak that kernels reach.
 inline double memory_us(const Problem& problem, const DeviceInfo& device) {
-  const double bytes = problem.n * (problem.k / 2.0) + problem.m * (problem.k + 2.0 * problem.n);
+  const double weights = problem.n * (problem.k * weight_bits(problem.format) / 8.0);
+  const double bytes = weights + problem.m * (problem.x_row_bytes() + 2.0 * problem.n);
   return bytes / (0.9 * device.memory_bytes_per_second) * 1e6;
 }
 
@@ -42,6 +64,6 @@ using Family = Backend<Problem, Args>;
 
 const Family& cpu_family();
 const Family& wgmma_family();  // Hopper; only in a CUDA build.
-const Family& mma_family();    // Ada and every later card; only in a CUDA build.
+const Family& mma_family();    // int4 on Ada and every later card; only in a CUDA build.
 
-}  // namespace paddle_tune::fp8int4
+}  // namespace paddle_tune::gemm::mixed_input

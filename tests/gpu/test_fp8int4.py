@@ -139,6 +139,18 @@ def test_long_sums_of_positive_activations(rng, dtype, groupsize, zeros, least_w
     assert gemm.wrong(every_config(*gemm.cell, [""])) == {}
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("groupsize", [-1, 128])
+@pytest.mark.parametrize("ratio", [120, 2000])
+@pytest.mark.parametrize("outliers", [(0, 1, 2), (700, 1900, 3300)])
+def test_outlier_channels_of_x(rng, dtype, groupsize, ratio, outliers):
+    x = rng.normal(size=(259, 5120))
+    x[:, outliers] *= ratio
+    x *= 448 / np.abs(x).max(axis=1, keepdims=True)
+    gemm = Gemm(rng, 259, 288, 5120, groupsize, False, dtype, x)
+    assert gemm.wrong(every_config(*gemm.cell, [""])) == {}
+
+
 def test_fast_accumulation_keeps_its_own_bound(rng):
     gemm = Gemm(rng, 32, 64, 28672, dtype="bfloat16")
     gemm.bound = 1e-2

@@ -13,7 +13,7 @@
 
 #include "core/integer.h"
 
-namespace paddle_tune::fp8int4 {
+namespace paddle_tune::gemm::mixed_input {
 
 constexpr int kLayoutVersion = 1;
 constexpr int kAtomSize = 16;
@@ -46,4 +46,4 @@ PADDLE_TUNE_HOST_DEVICE inline void decode_word(uint32_t word, uint32_t& even, u
   odd = (shifted & 0x01010101u) * 0x81u + high;
 }
 
-}  // namespace paddle_tune::fp8int4
+}  // namespace paddle_tune::gemm::mixed_input

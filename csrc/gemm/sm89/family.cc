@@ -2,16 +2,17 @@
 #include <cmath>
 
 #include "cuda/launch.h"
-#include "cuda/planning.h"
+#include "gemm/formats/int4.h"
+#include "gemm/gpu/planning.h"
 #include "gemm/sm89/tiles.h"
 
-namespace paddle_tune::fp8int4 {
+namespace paddle_tune::gemm::mixed_input {
 namespace {
 
-struct Choice {
+struct MmaChoice {
   int tile = -1;  // In kMmaTiles.
 
-  static Choice of(const Config& config) {
+  static MmaChoice of(const Config& config) {
     const int channels = config.get("tile_n"), tokens = config.get("tile_m");
     for (int i = 0; i < kMmaTileCount; ++i) {
       if (kMmaTiles[i].channels() == channels && kMmaTiles[i].tokens() == tokens) return {i};
@@ -33,25 +34,25 @@ struct Choice {
   }
 };
 
-Cost cost_of(const Choice& choice, const Problem& problem, const DeviceInfo& device) {
+Cost cost_of(const MmaChoice& choice, const Problem& problem, const DeviceInfo& device) {
   const MmaTile& tile = choice.shape();
-  const double blocks =
+  const double ctas =
       1.0 * ceil_div(problem.m, tile.tokens()) * ceil_div(problem.n, tile.channels());
-  const double rounds = std::ceil(blocks / device.processors);
+  const double waves = std::ceil(ctas / device.processors);
   const double clocks_per_us = device.clock_hz / 1e6;
   // About 1024 multiply-adds a clock, and a decode that costs as much as 16 more tokens.
-  const double block_clocks =
+  const double cta_clocks =
       1.0 * problem.k * tile.channels() * (tile.tokens() + 16 * tile.warps_m) / 1024;
   Cost cost;
   // Later cards emulate fp8 mma, and zero points are a second product.
   const double passes = (device.compute_capability > 89 ? 2 : 1) * (problem.zero_points ? 1.7 : 1);
-  cost.compute = rounds * passes * block_clocks / clocks_per_us;
+  cost.compute = waves * passes * cta_clocks / clocks_per_us;
   cost.memory = memory_us(problem, device);
-  cost.cache = blocks * problem.k *
+  cost.cache = ctas * problem.k *
                (tile.channels() / 2.0 + std::min<double>(tile.tokens(), problem.m)) /
                (24.0 * device.processors * clocks_per_us);
   // Two stages are in flight, and each takes a trip to memory.
-  cost.overhead = 3 + 0.3 * ceil_div(problem.k, tile.depth());
+  cost.overhead = 3 + 0.3 * ceil_div(problem.k, tile.stage_k());
   return cost;
 }
 
@@ -61,51 +62,49 @@ class MmaFamily : public Family {
   bool runs_on(const DeviceInfo& device) const override { return device.compute_capability >= 89; }
 
   std::vector<Config> candidates(const Problem& problem, const DeviceInfo& device) const override {
-    std::vector<std::pair<double, Choice>> costed;
+    std::vector<std::pair<double, MmaChoice>> costed;
     for (int index = 0; index < kMmaTileCount; ++index) {
-      const Choice choice{index};
+      const MmaChoice choice{index};
       if (choice.fits(problem, device)) {
         costed.emplace_back(cost_of(choice, problem, device).total(), choice);
       }
     }
     // Beside wgmma, only the best one has a chance.
-    return cuda::cheapest(std::move(costed), 4,
-                          device.compute_capability == 90 ? 1 : kMmaTileCount);
+    return cheapest(std::move(costed), 4, device.compute_capability == 90 ? 1 : kMmaTileCount);
   }
 
   std::string why_unusable(const Config& config, const Problem& problem,
                            const DeviceInfo& device) const override {
-    const std::string unknown = cuda::why_unknown_field(config, {"tile_n", "tile_m"});
+    const std::string unknown = why_unknown_field(config, {"tile_n", "tile_m"});
     if (!unknown.empty()) return unknown;
-    const Choice choice = Choice::of(config);
+    const MmaChoice choice = MmaChoice::of(config);
     if (choice.tile < 0) return "this build has no tile with its tile_n and tile_m";
     return choice.fits(problem, device) ? "" : "it needs more shared memory than the card has";
   }
 
   Cost cost(const Config& config, const Problem& problem, const DeviceInfo& device) const override {
-    return cost_of(Choice::of(config), problem, device);
+    return cost_of(MmaChoice::of(config), problem, device);
   }
 
   void launch(const Config& config, const Args& args, const DeviceInfo& device,
               Stream stream) const override {
-    const Choice choice = Choice::of(config);
+    const MmaChoice choice = MmaChoice::of(config);
     const MmaTile& tile = choice.shape();
     const Problem& problem = args.problem;
+    const cuda::Raster raster =
+        raster_of(problem.m, tile.tokens(), problem.n, tile.channels(), problem.k, device);
     const MmaParams p{
-        output_of(args),
+        {{RowLayout::kDense, 1, static_cast<int>(problem.m)}, raster, {}, raster.count()},
+        args.output(kDecodedScale),
         static_cast<const char*>(args.x),
         static_cast<const char*>(args.weight),
         problem.groupsize ? static_cast<const char*>(args.scale) : nullptr,
         static_cast<const char*>(args.zero_points),
-        {static_cast<int>(ceil_div(problem.m, tile.tokens())),
-         static_cast<int>(ceil_div(problem.n, tile.channels())),
-         cuda::band_height(tile.tokens(), problem.k, device)},
         static_cast<int>(problem.k),
         problem.groupsize ? static_cast<int>(ceil_div(problem.k, problem.groupsize)) : 0,
         choice.stage_bytes(problem)};
     cuda::launch_kernel(mma_kernel_for(choice.tile, problem.groupsize), &p,
-                        {p.raster.count(), tile.threads(), kMmaStages * p.stage_bytes}, device,
-                        stream);
+                        {p.clusters, tile.threads(), kMmaStages * p.stage_bytes}, device, stream);
   }
 };
 
@@ -116,4 +115,4 @@ const Family& mma_family() {
   return family;
 }
 
-}  // namespace paddle_tune::fp8int4
+}  // namespace paddle_tune::gemm::mixed_input

@@ -1,18 +1,21 @@
 // The portable fp8 x int4 kernel, for Ada and every later card: mma.sync and cp.async, on the same
 // packed weights and with the same swapped operands as the Hopper kernel.
 //
-// A block takes one tile. Its warps_n x warps_m x warps_k warps each take 32 channels, warp_tokens
+// A CTA takes one tile. Its warps_n x warps_m x warps_k warps each take 32 channels, warp_tokens
 // tokens and 128 values of K of every stage. All threads fill a ring of three stages, with one
-// block barrier a stage; warps that split K meet in shared memory at the end.
+// CTA barrier a stage; warps that split K meet in shared memory at the end.
 //
 // Ada's fp8 mma truncates its sums, which Hopper's stand-in for it does not show. So sums are
 // promoted to float32 every 128 values of K, or every group if that is shorter.
 #include <utility>
 
-#include "gemm/fragments.cuh"
+#include "gemm/epilogue/direct_store.cuh"
+#include "gemm/epilogue/transform.cuh"
+#include "gemm/formats/int4_decode.cuh"
+#include "gemm/scheduler/dense.cuh"
 #include "gemm/sm89/tiles.h"
 
-namespace paddle_tune::fp8int4 {
+namespace paddle_tune::gemm::mixed_input {
 namespace {
 
 constexpr int kStrips = kMmaWarpChannels / kAtomSize;
@@ -27,23 +30,24 @@ __device__ __forceinline__ void mma(float (&d)[4], const uint32_t (&a)[4], const
 
 // Per channel is the instance for groups of 128, with no group scales.
 template <int kIndex, int kGroupsize>
-class MmaBlock {
+class MmaCta {
  public:
   static constexpr MmaTile kTile = kMmaTiles[kIndex];
   static constexpr int kThreads = kTile.threads();
+  static constexpr int kChannels = kTile.channels(), kTokens = kTile.tokens();
 
-  __device__ MmaBlock(const MmaParams& p, uint32_t shared) : p_(p), shared_(shared) {
-    const cuda::TileIndex tile = p.raster.at(blockIdx.x);
+  __device__ MmaCta(const MmaParams& p, uint32_t shared) : p_(p), shared_(shared) {
+    const Work work = DenseScheduler<MmaCta>(p, {static_cast<int>(blockIdx.x), 0, 0}).current();
     const int warp = cuda::warp_index();
-    token_ = tile.m * kTokens;
-    channel_ = tile.n * kChannels;
+    token_ = work.token;
+    channel_ = work.channel;
     warp_channel_ = warp % kWarpsN * kMmaWarpChannels;
     warp_token_ = warp / kWarpsN % kWarpsM * kChunks * kChunkTokens;
     warp_k_ = warp / (kWarpsN * kWarpsM);
   }
 
   __device__ void run() {
-    const int stages = ceil_div(p_.k, kDepth);
+    const int stages = ceil_div(p_.k, kStageK);
     cuda::wait_for_previous_kernel();
     cuda::let_next_kernel_start();
 #pragma unroll 1
@@ -60,11 +64,10 @@ class MmaBlock {
 
  private:
   static constexpr int kWarpsN = kTile.warps_n, kWarpsM = kTile.warps_m, kWarpsK = kTile.warps_k;
-  static constexpr int kChannels = kTile.channels(), kTokens = kTile.tokens();
-  static constexpr int kDepth = kTile.depth(), kChunks = kTile.warp_tokens / kChunkTokens;
+  static constexpr int kStageK = kTile.stage_k(), kChunks = kTile.warp_tokens / kChunkTokens;
   static constexpr int kWeights = kTile.x_bytes(), kScales = kWeights + kTile.weight_bytes();
   static constexpr int kZeros = kScales + kTile.scale_bytes(kGroupsize);
-  static constexpr int kStripBytes = kDepth / kAtomSize * kAtomBytes;
+  static constexpr int kStripBytes = kStageK / kAtomSize * kAtomBytes;
   static constexpr int kGroupSteps = kGroupsize / 32;
 
   __device__ uint32_t stage(int index) const {
@@ -72,7 +75,9 @@ class MmaBlock {
   }
 
   // Swizzled, so that the eight rows of an ldmatrix fall in different banks.
-  __device__ static int x_offset(int token, int k) { return token * kDepth + (k ^ token % 8 * 16); }
+  __device__ static int x_offset(int token, int k) {
+    return token * kStageK + (k ^ token % 8 * 16);
+  }
 
   // Copies kRows rows of `row_bytes`, zeros past the edges of the source.
   template <int kRows, class Offset>
@@ -92,18 +97,19 @@ class MmaBlock {
   template <int kElementBytes>
   __device__ void copy_groups(uint32_t to, const char* source, int k) const {
     constexpr int kRowBytes = kChannels * kElementBytes;
-    copy_rows<kDepth / kGroupsize>(to, kRowBytes, source, int64_t{p_.output.n} * kElementBytes,
-                                   p_.groups, k / kGroupsize, int64_t{channel_} * kElementBytes,
-                                   [](int row, int byte) { return row * kRowBytes + byte; });
+    copy_rows<kStageK / kGroupsize>(to, kRowBytes, source, int64_t{p_.output.n} * kElementBytes,
+                                    p_.scale_groups, k / kGroupsize,
+                                    int64_t{channel_} * kElementBytes,
+                                    [](int row, int byte) { return row * kRowBytes + byte; });
   }
 
   __device__ void load(int index) const {
     const uint32_t to = stage(index);
-    const int k = index * kDepth;
+    const int k = index * kStageK;
     copy_rows<kChannels / kAtomSize>(to + kWeights, kStripBytes, p_.weight, int64_t{p_.k} * 8,
                                      p_.output.n / kAtomSize, channel_ / kAtomSize, int64_t{k} * 8,
                                      [](int row, int byte) { return row * kStripBytes + byte; });
-    copy_rows<kTokens>(to, kDepth, p_.x, p_.k, p_.output.m, token_, k, x_offset);
+    copy_rows<kTokens>(to, kStageK, p_.x, p_.k, p_.routing.rows, token_, k, x_offset);
     const auto copy = [&](int offset, const char* source) {
       if (!source) return;
       if (p_.output.scale_dtype == DType::kFloat32) return copy_groups<4>(to + offset, source, k);
@@ -129,7 +135,7 @@ class MmaBlock {
       uint32_t x[ceil_div(kGroupSteps, 2)][4];
 #pragma unroll
       for (int i = 0; i < ceil_div(kGroupSteps, 2); ++i) {
-        const int k = warp_k_ * kMmaSpan + (first_step / 2 + i) * kUnitDepth + lane / 8 * 16;
+        const int k = warp_k_ * kMmaSpan + (first_step / 2 + i) * kUnitK + lane / 8 * 16;
         cuda::load_matrices(x[i],
                             stage + x_offset(warp_token_ + chunk * kChunkTokens + lane % 8, k));
       }
@@ -207,24 +213,27 @@ class MmaBlock {
 
   __device__ void store() const {
     const Output& out = p_.output;
+    const int row = token_ + warp_token_, last_row = p_.routing.rows - 1;
+    const OutputTile tile{
+        out.data, out.n, out.dtype, row, last_row + 1 - row, channel_ + warp_channel_};
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) {
-      const int channel = channel_ + warp_channel_ + strip * kAtomSize + lane_channel();
+      const int channel = tile.channel + strip * kStripChannels + lane_channel();
       if (channel >= out.n) return;
       float2 scale = {1, 1}, bias = {0, 0};
       if (out.channel_scale)
         scale = cuda::load_global_pair(out.channel_scale, channel, out.scale_dtype);
       if (out.bias) bias = cuda::load_global_pair(out.bias, channel, out.bias_dtype);
-      const ChannelTerms terms{{scale.x * out.factor, scale.y * out.factor}, bias};
+      const ScaleAndBias scale_and_bias{{scale.x * out.factor, scale.y * out.factor}, bias};
 #pragma unroll
       for (int chunk = 0; chunk < kChunks; ++chunk) {
-        const int token = token_ + warp_token_ + chunk * kChunkTokens + lane_token();
+        const int token = row + chunk * kChunkTokens + lane_token();
         float4 sums = cuda::chunk_of(totals_[strip][chunk], 0);
         if (out.x_scale) {
           sums = scale_tokens(
-              sums, {out.x_scale[min(token, out.m - 1)], out.x_scale[min(token + 1, out.m - 1)]});
+              sums, {out.x_scale[min(token, last_row)], out.x_scale[min(token + 1, last_row)]});
         }
-        store_chunk(out, token, channel, sums, terms);
+        AdjacentChannels::store_chunk(tile, strip, chunk, scale_and_bias(sums));
       }
     }
   }
@@ -236,17 +245,17 @@ class MmaBlock {
   float totals_[kStrips][kChunks][4] = {};
 };
 
-template <class Block>
-__global__ void __launch_bounds__(Block::kThreads, 1)
+template <class Cta>
+__global__ void __launch_bounds__(Cta::kThreads, 1)
     mma_kernel(const __grid_constant__ MmaParams p) {
   extern __shared__ __align__(128) char shared[];
-  Block(p, cuda::shared_address(shared)).run();
+  Cta(p, cuda::shared_address(shared)).run();
 }
 
 template <int kGroupsize, int... kIndices>
 const void* instance(int tile, std::integer_sequence<int, kIndices...>) {
   const void* const instances[] = {
-      reinterpret_cast<void*>(mma_kernel<MmaBlock<kIndices, kGroupsize>>)...};
+      reinterpret_cast<void*>(mma_kernel<MmaCta<kIndices, kGroupsize>>)...};
   return instances[tile];
 }
 
@@ -258,4 +267,4 @@ const void* mma_kernel_for(int tile, int groupsize) {
   return groupsize == 64 ? instance<64>(tile, kAll) : instance<128>(tile, kAll);
 }
 
-}  // namespace paddle_tune::fp8int4
+}  // namespace paddle_tune::gemm::mixed_input

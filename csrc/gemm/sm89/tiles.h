@@ -3,10 +3,10 @@
 
 #include <iterator>
 
-#include "cuda/tiling.h"
-#include "gemm/output.h"
+#include "gemm/mixed_input.h"
+#include "gemm/scheduler/work.h"
 
-namespace paddle_tune::fp8int4 {
+namespace paddle_tune::gemm::mixed_input {
 
 constexpr int kMmaStages = 3;
 constexpr int kMmaSpan = 128;         // The K that a warp takes of each stage.
@@ -18,14 +18,14 @@ struct MmaTile {
 
   constexpr int channels() const { return warps_n * kMmaWarpChannels; }
   constexpr int tokens() const { return warps_m * warp_tokens; }
-  constexpr int depth() const { return warps_k * kMmaSpan; }
+  constexpr int stage_k() const { return warps_k * kMmaSpan; }
   constexpr int threads() const { return warps_n * warps_m * warps_k * 32; }
-  constexpr int x_bytes() const { return tokens() * depth(); }
-  constexpr int weight_bytes() const { return channels() * depth() / 2; }
+  constexpr int x_bytes() const { return tokens() * stage_k(); }
+  constexpr int weight_bytes() const { return channels() * stage_k() / 2; }
 
   // With room for float32, so that a config suits every dtype.
   constexpr int scale_bytes(int groupsize) const {
-    return groupsize ? depth() / groupsize * channels() * 4 : 0;
+    return groupsize ? stage_k() / groupsize * channels() * 4 : 0;
   }
   constexpr int stage_bytes(int groupsize, bool zero_points) const {
     return x_bytes() + weight_bytes() + (zero_points ? 2 : 1) * scale_bytes(groupsize);
@@ -37,14 +37,13 @@ inline constexpr MmaTile kMmaTiles[] = {{1, 1, 4, 8},  {1, 1, 4, 16}, {2, 1, 2, 
                                         {2, 2, 2, 32}, {4, 2, 1, 32}, {4, 1, 1, 32}};
 inline constexpr int kMmaTileCount = std::size(kMmaTiles);
 
-struct MmaParams {
+struct MmaParams : TileSpace {
   Output output;
   const char *x, *weight, *group_scales, *zero_points;  // The last two may be null.
-  cuda::Raster raster;
-  int k, groups;
+  int k, scale_groups;
   int stage_bytes;
 };
 
 const void* mma_kernel_for(int tile, int groupsize);
 
-}  // namespace paddle_tune::fp8int4
+}  // namespace paddle_tune::gemm::mixed_input

@@ -10,6 +10,8 @@
 
 namespace paddle_tune::fp8_block {
 
+using namespace gemm::block_scaled;
+
 struct Operands {
   Layout layout = Layout::kDense;
   Tensor lhs;              // e4m3 [M,K]; masked: [G,M,K]

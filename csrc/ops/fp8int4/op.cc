@@ -10,9 +10,11 @@
 namespace paddle_tune::fp8int4 {
 namespace {
 
+using namespace gemm::mixed_input;
+
 struct Op {
-  using Problem = fp8int4::Problem;
-  using Args = fp8int4::Args;
+  using Problem = gemm::mixed_input::Problem;
+  using Args = gemm::mixed_input::Args;
 
   static const std::vector<const Family*>& families() {
     static const std::vector<const Family*> all = {

@@ -11,6 +11,8 @@
 namespace paddle_tune::fp8int4 {
 namespace {
 
+using namespace gemm::mixed_input;
+
 constexpr int kPanelWidth = 1024;  // A page of float32, so that the prefetcher follows each row.
 constexpr int kPanelHeight = 256;  // For packing alone.
 constexpr float kLargestWeight = 7;

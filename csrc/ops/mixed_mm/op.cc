@@ -2,10 +2,13 @@
 
 #include "core/checks.h"
 #include "core/dispatch.h"
-#include "ops/mixed_mm/problem.h"
+#include "gemm/mixed_input.h"
 
 namespace paddle_tune::mixed_mm {
 namespace {
+
+using namespace gemm::mixed_input;
+using gemm::Format;
 
 constexpr int64_t kSizeLimit = (int64_t{1} << 30) - 1;
 
@@ -18,9 +21,16 @@ void check_sizes(int64_t m, int64_t n, int64_t k, const char* m_source, const ch
   check_k(k, nk_source);
 }
 
+Problem problem_of(int64_t m, int64_t n, int64_t k, DType dtype, bool transposed) {
+  Problem problem{m, n, k};
+  problem.format = transposed ? Format::kInt8Transposed : Format::kInt8;
+  problem.x_dtype = dtype;
+  return problem;
+}
+
 struct Op {
-  using Problem = mixed_mm::Problem;
-  using Args = mixed_mm::Args;
+  using Problem = gemm::mixed_input::Problem;
+  using Args = gemm::mixed_input::Args;
 
   static const std::vector<const Family*>& families() {
     static const std::vector<const Family*> all = {
@@ -35,14 +45,14 @@ struct Op {
   static void check_device(const DeviceInfo& device) { check_is_hopper(device, "mixed_mm needs"); }
 
   static std::string name(const Problem& problem) {
-    return op_name(problem.dtype, problem.transposed);
+    return op_name(problem.x_dtype, problem.format == Format::kInt8Transposed);
   }
 
   static std::string variant(const Problem& problem) { return name(problem); }
   static int groups(const Problem&) { return 1; }
 
   static int64_t name_id(const Problem& problem) {
-    return static_cast<int>(problem.dtype) * 2 + problem.transposed;
+    return static_cast<int>(problem.x_dtype) * 2 + (problem.format == Format::kInt8Transposed);
   }
 
   static std::optional<Problem> parse(const Cell& cell) {
@@ -50,7 +60,7 @@ struct Op {
       for (const bool transposed : {false, true}) {
         if (op_name(dtype, transposed) != cell.op) continue;
         check_sizes(cell.m, cell.n, cell.k, nullptr, nullptr);
-        return Problem{cell.m, cell.n, cell.k, dtype, transposed};
+        return problem_of(cell.m, cell.n, cell.k, dtype, transposed);
       }
     }
     return std::nullopt;
@@ -95,15 +105,16 @@ void gemm(const Operands& operands, const Tensor& out, const CallOptions& option
 
   const int64_t k = operands.b.shape[0], n = operands.b.shape[1];
   Args args;
-  args.problem = {out.shape.elements() / n, n, k, out.dtype, transposed};
-  args.a = operands.a.data;
-  args.b = operands.b.data;
-  args.is_signed = operands.b.dtype == DType::kInt8;
+  args.problem = problem_of(out.shape.elements() / n, n, k, out.dtype, transposed);
+  args.x = operands.a.data;
+  args.weight = operands.b.data;
+  args.weights_are_unsigned = operands.b.dtype == DType::kUInt8;
   if (operands.scale) {
     args.scale = operands.scale->data;
     args.scale_dtype = operands.scale->dtype;
   }
   args.out = out.data;
+  args.out_dtype = out.dtype;
   Dispatcher<Op>::Launcher(args.problem, out.device, options).launch(args);
 }
 

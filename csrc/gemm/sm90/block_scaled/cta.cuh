@@ -3,12 +3,15 @@
 
 #include "cuda/pipeline.cuh"
 #include "cuda/wgmma.cuh"
-#include "gemm/sm90/scheduler/schedulers.cuh"
+#include "gemm/scheduler/contiguous.cuh"
+#include "gemm/scheduler/experts.cuh"
+#include "gemm/sm90/block_scaled/tiles.h"
+#include "gemm/sm90/work_queue.cuh"
 
-namespace paddle_tune::fp8_block {
+namespace paddle_tune::gemm::block_scaled {
 
 template <int kIndex>
-struct Block : cuda::ClusterPlace {
+struct Cta : cuda::ClusterPlace {
   static constexpr Tile kTile = kTiles[kIndex];
   static constexpr bool kSwapped = kTile.swapped, kMovesRegisters = kTile.moves_registers();
   static constexpr int kTokens = kTile.tokens, kChannels = kTile.channels;
@@ -22,7 +25,7 @@ struct Block : cuda::ClusterPlace {
   const Params& p;
   uint32_t shared;
 
-  __device__ Block(const Params& params, uint32_t shared_base)
+  __device__ Cta(const Params& params, uint32_t shared_base)
       : ClusterPlace(params.cluster), p(params), shared(shared_base) {}
 
   __device__ cuda::Barriers barriers() const { return {shared + p.shared.barriers}; }
@@ -44,8 +47,16 @@ struct Block : cuda::ClusterPlace {
     return WorkQueue(barriers().ring + cuda::kAllBarrierBytes);
   }
 
-  __device__ auto schedule() const {
-    return Schedule<kTokens, kChannels, kHasHalves>(p, rank_m, rank_n);
+  // Calls use(scheduler) with the one for the call's row layout.
+  template <class Use>
+  __device__ void with_scheduler(Use use) const {
+    const CtaPlace place{cuda::cluster_index(), rank_m, rank_n};
+    if (p.routing.layout == RowLayout::kDense) return use(DenseScheduler<Cta>(p, place));
+    if constexpr (kTokens == kContiguousRows) {
+      if (p.routing.layout == RowLayout::kContiguous)
+        return use(ContiguousScheduler<Cta>(p, place));
+    }
+    use(ExpertScheduler<Cta>(p, place));
   }
 
   __device__ static bool is_half(const Work& work) { return kHasHalves && work.is_half; }
@@ -56,7 +67,7 @@ struct Block : cuda::ClusterPlace {
 
   // Which of the matrices of lhs and out.
   __device__ int matrix(const Work& work) const {
-    return p.args.problem.layout == Layout::kMasked ? work.group : 0;
+    return p.routing.layout == RowLayout::kMasked ? work.expert : 0;
   }
 };
 
@@ -72,10 +83,10 @@ __device__ __forceinline__ void start_product(float (&sums)[kSums], uint64_t a_t
   cuda::pin(sums);
   cuda::wgmma_fence();
 #pragma unroll
-  for (int k = 0; k < kBlock; k += cuda::kWgmmaDepth) {
+  for (int k = 0; k < kBlock; k += cuda::kWgmmaK) {
     cuda::wgmma(sums, cuda::advance_tile(a_tile, k), cuda::advance_tile(b_tile, k), k > 0);
   }
   cuda::wgmma_commit();
 }
 
-}  // namespace paddle_tune::fp8_block
+}  // namespace paddle_tune::gemm::block_scaled

@@ -2,38 +2,26 @@
 #include <cmath>
 
 #include "cuda/launch.h"
-#include "cuda/planning.h"
 #include "gemm/sm90/block_scaled/tiles.h"
 
-namespace paddle_tune::fp8_block {
+namespace paddle_tune::gemm::block_scaled {
 namespace {
 
-constexpr int kMostUsefulStages = 16;
-
-struct Choice {
-  int tile = -1;  // In kTiles.
-  cuda::ClusterShape cluster;
-  int resident = 1;  // The blocks that share a multiprocessor's shared memory.
-
+struct Choice : Launch {
   static Choice of(const Config& config) {
-    Choice choice{-1, cuda::cluster_of(config), config.get("resident", 1)};
     const int channels = config.get("tile_n"), tokens = config.get("tile_m");
     const int swapped = config.get("tile_swapped"), boxes = config.get("tile_boxes");
-    for (int i = 0; i < kTileCount; ++i) {
-      const Tile& tile = kTiles[i];
-      if (tile.channels == channels && tile.tokens == tokens && tile.swapped == swapped &&
-          tile.boxes == boxes) {
-        choice.tile = i;
-      }
-    }
-    return choice;
+    return {Launch::of(config, find_tile(kTiles, [&](const Tile& tile) {
+                         return tile.channels == channels && tile.tokens == tokens &&
+                                tile.swapped == swapped && tile.boxes == boxes;
+                       }))};
   }
 
   Config config() const {
     Config config{"wgmma", {{"tile_n", shape().channels}, {"tile_m", shape().tokens}}};
     config.fields.emplace_back(shape().swapped ? "tile_swapped" : "tile_boxes",
                                shape().swapped ? 1 : shape().boxes);
-    cuda::add_launch_fields(config, cluster, resident);
+    add_fields(config);
     return config;
   }
 
@@ -45,14 +33,14 @@ int lay_out(const Choice& choice, const DeviceInfo& device, SharedLayout& shared
   const Tile& tile = choice.shape();
   int result_bytes = tile.warpgroups() * tile.boxes * 64 * tile.segment() * 2;
   if (choice.cluster.k > 1) {
-    result_bytes = cuda::split_sum_bytes(tile.channels, tile.tokens, choice.cluster.k, 1);
+    result_bytes = cuda::split_k_bytes(tile.channels, tile.tokens, choice.cluster.k, 1);
   }
-  const int room = cuda::shared_room(choice.resident, device) - result_bytes - kControlBytes;
+  const int room = choice.shared_room(device) - result_bytes - kBarrierAndQueueBytes;
   const int stages = std::min(room / (tile.stage_bytes() + tile.scale_bytes()), kMostUsefulStages);
   shared.results = stages * tile.stage_bytes();
   shared.scales = shared.results + result_bytes;
   shared.barriers = shared.scales + stages * tile.scale_bytes();
-  shared.total = shared.barriers + kControlBytes;
+  shared.total = shared.barriers + kBarrierAndQueueBytes;
   return stages;
 }
 
@@ -62,8 +50,8 @@ std::string why_choice_unusable(const Choice& choice, const Problem& problem,
     return "this build has no tile with its tile_n, tile_m, tile_swapped and tile_boxes";
   const Tile& tile = choice.shape();
   const cuda::ClusterShape& cluster = choice.cluster;
-  const std::string reason = cuda::why_unlaunchable(cluster, choice.resident, tile.tokens,
-                                                    tile.resident, ceil_div(problem.k, kBlock));
+  const std::string reason =
+      choice.why_unlaunchable(tile.tokens, tile.resident, ceil_div(problem.k, kBlock));
   if (!reason.empty()) return reason;
   if (tile.swapped && cluster.n * cluster.m > 1)
     return "a swapped tile takes no cluster_n or cluster_m";
@@ -78,23 +66,15 @@ std::string why_choice_unusable(const Choice& choice, const Problem& problem,
   return {};
 }
 
-cuda::Raster raster_of(const Choice& choice, int64_t rows, const Problem& problem,
-                       const DeviceInfo& device) {
-  const int cluster_tokens = choice.shape().tokens * choice.cluster.m;
-  return {static_cast<int>(ceil_div(rows, cluster_tokens)),
-          static_cast<int>(ceil_div(problem.n, choice.shape().channels * choice.cluster.n)),
-          cuda::band_height(cluster_tokens, problem.k, device)};
-}
-
-// As if every group had the problem's M rows.
+// As if every expert had the problem's M rows.
 Cost cost_of(const Choice& choice, const Problem& problem, const DeviceInfo& device) {
   const Tile& tile = choice.shape();
   const cuda::ClusterShape& cluster = choice.cluster;
-  const cuda::Raster raster = raster_of(choice, problem.m, problem, device);
-  const double blocks = 1.0 * raster.tiles_m * raster.tiles_n * problem.groups * cluster.blocks();
+  const cuda::Raster raster = choice.raster(tile.size(), problem.m, problem.n, problem.k, device);
+  const double ctas = 1.0 * raster.tiles_m * raster.tiles_n * problem.groups * cluster.size();
   const double parts = tile.has_halves() && problem.layout != Layout::kContiguous ? 2 : 1;
-  const double rounds =
-      std::ceil(parts * blocks / cuda::processors_for_clusters(device, cluster.blocks())) / parts;
+  const double waves =
+      std::ceil(parts * ctas / processors_for_clusters(device, cluster.size())) / parts;
   const double stages = ceil_div(ceil_div(problem.k, kBlock), cluster.k);
   int tokens = tile.swapped ? kFewestTokens : 64;
   while (tokens < std::min<int64_t>(tile.tokens, problem.m)) tokens += tile.swapped ? tokens : 64;
@@ -104,18 +84,18 @@ Cost cost_of(const Choice& choice, const Problem& problem, const DeviceInfo& dev
   const int products = tile.swapped ? tile.channels / 64 : tokens / 64;
   const double busy =
       products * std::max(2.0 * columns, 64.0 + columns) * (tile.swapped ? 1.25 : 1.1);
-  const bool overlaps = choice.resident > 1 && rounds > 1;
+  const bool overlaps = choice.resident > 1 && waves > 1;
   const double stage_clocks = overlaps ? busy : std::max(busy, 150 + 2.7 * columns);
   constexpr double kClocksPerUs = 1600;
   Cost cost;
-  cost.compute = rounds * stages * stage_clocks / kClocksPerUs;
+  cost.compute = waves * stages * stage_clocks / kClocksPerUs;
   cost.memory = problem.groups *
                 (1.0 * problem.n * problem.k + problem.m * (problem.k + 2.0 * problem.n)) /
                 device.memory_bytes_per_second * 1.1e6;
   cost.cache =
-      blocks * stages * kBlock * (1.0 * tile.channels / cluster.m + 1.0 * tokens / cluster.n) / 7e6;
+      ctas * stages * kBlock * (1.0 * tile.channels / cluster.m + 1.0 * tokens / cluster.n) / 7e6;
   cost.overhead = 2 + (cluster.k > 1 ? 0.6 : 0) +
-                  (cost.compute > cost.memory ? rounds : 1) * tile.channels * tokens * 3e-5;
+                  (cost.compute > cost.memory ? waves : 1) * tile.channels * tokens * 3e-5;
   return cost;
 }
 
@@ -140,20 +120,20 @@ class WgmmaFamily : public Family {
         if (cluster.k > 1 && tiles * cluster.k > 2 * device.processors) continue;
         if (cluster.m > ceil_div(problem.m, tile.tokens)) continue;
         for (int resident = 1; resident <= tile.resident; ++resident) {
-          const Choice choice{index, cluster, resident};
+          const Choice choice{{index, cluster, resident}};
           if (!why_choice_unusable(choice, problem, device).empty()) continue;
           costed.emplace_back(cost_of(choice, problem, device).total(), choice);
         }
       }
     }
-    return cuda::cheapest(std::move(costed), 1.7, 64);
+    return cheapest(std::move(costed), 1.7, 64);
   }
 
   std::string why_unusable(const Config& config, const Problem& problem,
                            const DeviceInfo& device) const override {
     const std::string unknown =
-        cuda::why_unknown_field(config, {"tile_n", "tile_m", "tile_swapped", "tile_boxes",
-                                         "split_k", "cluster_n", "cluster_m", "resident"});
+        why_unknown_field(config, {"tile_n", "tile_m", "tile_swapped", "tile_boxes", "split_k",
+                                   "cluster_n", "cluster_m", "resident"});
     return unknown.empty() ? why_choice_unusable(Choice::of(config), problem, device) : unknown;
   }
 
@@ -167,7 +147,14 @@ class WgmmaFamily : public Family {
     const Tile& tile = choice.shape();
     const Problem& problem = args.problem;
     const int matrices = problem.layout == Layout::kMasked ? problem.groups : 1;
+    const Routing routing{problem.layout, problem.groups, static_cast<int>(args.rows),
+                          args.routing};
+    const int k_stages = ceil_div(problem.k, kBlock);
     Params p = {};
+    const int stages = lay_out(choice, device, p.shared);
+    static_cast<KernelPlan&>(p) = choice.plan(
+        tile.size(), routing, choice.raster(tile.size(), args.rows, problem.n, problem.k, device),
+        k_stages, stages);
     const cuda::Matrices x{args.lhs, 1, problem.k, args.rows, matrices};
     if (tile.swapped) {
       for (int level = 0; kFewestTokens << level <= tile.tokens; ++level) {
@@ -185,24 +172,17 @@ class WgmmaFamily : public Family {
       p.half_weight = cuda::make_tensor_map(weights, kBlock, slice_channels / 2, true);
     }
     p.args = args;
-    p.stages = lay_out(choice, device, p.shared);
-    p.raster = raster_of(choice, args.rows, problem, device);
-    p.depth_stages = cuda::Shares::of(ceil_div(problem.k, kBlock), choice.cluster.k);
-    p.cluster = choice.cluster;
-    p.split_run = cuda::split_run(tile.tokens, choice.cluster.k);
-    const cuda::Raster first_rows{1, p.raster.tiles_n * problem.groups, 1};
-    p.prefetch = cuda::plan_prefetch(first_rows, p.cluster, ceil_div(problem.k, kBlock),
-                                     tile.channels * kBlock, choice.resident, device);
+    p.prefetch = choice.prefetch(p.raster.tiles_n * problem.groups, k_stages,
+                                 tile.channels * kBlock, device);
     p.weights_read_once = problem.m <= tile.tokens * choice.cluster.m;
     p.out_outgrows_l2 = 2 * problem.groups * problem.m * problem.n > device.l2_bytes / 2;
 
-    const int blocks = p.cluster.blocks();
+    const int ctas = p.cluster.size();
     const int64_t most = int64_t{p.raster.count()} * matrices * (tile.has_halves() ? 2 : 1);
-    const int at_once = cuda::processors_for_clusters(device, blocks) / blocks * choice.resident;
-    p.clusters = p.cluster.k > 1 ? most : std::min<int64_t>(most, at_once);
+    p.clusters = p.cluster.k > 1 ? most : std::min<int64_t>(most, choice.wave(device));
     cuda::launch_kernel(kernel_for(choice.tile), &p,
-                        {int64_t{p.clusters} * blocks, tile.threads(), p.shared.total, blocks},
-                        device, stream);
+                        {int64_t{p.clusters} * ctas, tile.threads(), p.shared.total, ctas}, device,
+                        stream);
   }
 };
 
@@ -213,4 +193,4 @@ const Family& wgmma_family() {
   return family;
 }
 
-}  // namespace paddle_tune::fp8_block
+}  // namespace paddle_tune::gemm::block_scaled

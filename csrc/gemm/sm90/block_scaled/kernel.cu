@@ -5,39 +5,39 @@
 //   load_scales warp: weight scales and token scales, by cp.async           --+--> ring of stages
 //   consumer warpgroups: multiply a stage, then add it, scaled, to float32 totals
 //
-// A cluster is either neighbouring upright tiles, which multicast x and weights, or the parts of K
-// of one swapped tile, which meet in shared memory. Barriers: the ring's, the queue's, `started`
-// (the previous kernel has ended, so stop prefetching), the split sum's, and a named one for each
-// way out.
+// A cluster is either neighbouring unswapped tiles, which multicast x and weights, or the parts of
+// K of one swapped tile, which meet in shared memory. Barriers: the ring's, the queue's, `started`
+// (the previous kernel has ended, so stop prefetching), the split-K store's, and a named one
+// for each warpgroup's store.
 #include <utility>
 
 #include "gemm/sm90/block_scaled/producers.cuh"
 #include "gemm/sm90/mainloop/block_scaled.cuh"
 #include "gemm/sm90/mainloop/block_scaled_swapped.cuh"
 
-namespace paddle_tune::fp8_block {
+namespace paddle_tune::gemm::block_scaled {
 namespace {
 
 template <class B>
-__device__ __forceinline__ void consume(const B& block, int warp) {
-  cuda::Pipeline pipeline = block.pipeline();
-  WorkQueue queue = block.work_queue();
-  block.barriers().start();
+__device__ __forceinline__ void consume(const B& cta, int warp) {
+  cuda::Pipeline pipeline = cta.pipeline();
+  WorkQueue queue = cta.work_queue();
+  cta.barriers().start();
   if constexpr (B::kSwapped) {
     for (int tokens; (tokens = queue.front().tokens) >= 0;) {
-      consume_swapped<kFewestTokens>(block, pipeline, queue, warp, tokens);
+      consume_swapped<kFewestTokens>(cta, pipeline, queue, warp, tokens);
     }
   } else {
-    UprightConsumer<B>(block, pipeline, queue, warp).run();
+    UnswappedConsumer<B>(cta, pipeline, queue, warp).run();
   }
 }
 
 template <class B>
 __global__ void __launch_bounds__(B::kThreads, B::kResident)
-    block_kernel(const __grid_constant__ Params p) {
+    block_scaled_kernel(const __grid_constant__ Params p) {
   extern __shared__ __align__(cuda::kTileAlignment) char shared[];
   constexpr bool kTwoWarpgroups = B::kConsumerWarps == 2 * cuda::kWarpgroupWarps;
-  const B block(p, cuda::shared_address(shared));
+  const B cta(p, cuda::shared_address(shared));
   const int warp = cuda::warp_index();
   constexpr int kWarps = B::kThreads / cuda::kWarpSize;
   cuda::in_one_lane([&] {
@@ -48,32 +48,32 @@ __global__ void __launch_bounds__(B::kThreads, B::kResident)
         cuda::prefetch_map(p.x[i]);
       }
       if constexpr (!B::kSwapped) cuda::prefetch_map(p.out);
-      block.barriers().init_others();
+      cta.barriers().init_others();
     } else {
-      block.pipeline().init(kWarps - 2 - warp, kWarps - 1, kStageArrivals, B::kConsumerWarps);
-      block.work_queue().init(warp, B::kConsumerWarps + 2);
+      cta.pipeline().init(kWarps - 2 - warp, kWarps - 1, kStageArrivals, B::kConsumerWarps);
+      cta.work_queue().init(warp, B::kConsumerWarps + 2);
     }
   });
-  cuda::synchronize_after_init(p.cluster.blocks());
+  cuda::synchronize_after_init(p.cluster.size());
 
   if (warp >= B::kConsumerWarps) {
     if constexpr (B::kMovesRegisters) cuda::shrink_registers<56>();
     if (warp == B::kConsumerWarps) {
-      load_operands(block);
+      load_operands(cta);
     } else if (warp == B::kConsumerWarps + 1) {
-      load_scales(block);
+      load_scales(cta);
     } else if (warp == B::kConsumerWarps + 2) {
-      find_work(block);
+      find_work(cta);
     }
   } else {
     if constexpr (B::kMovesRegisters) cuda::grow_registers<kTwoWarpgroups ? 224 : 152>();
-    consume(block, warp);
+    consume(cta, warp);
   }
 }
 
 template <int... kIndices>
 const void* instance(int tile, std::integer_sequence<int, kIndices...>) {
-  const void* const instances[] = {reinterpret_cast<void*>(block_kernel<Block<kIndices>>)...};
+  const void* const instances[] = {reinterpret_cast<void*>(block_scaled_kernel<Cta<kIndices>>)...};
   return instances[tile];
 }
 
@@ -83,4 +83,4 @@ const void* kernel_for(int tile) {
   return instance(tile, std::make_integer_sequence<int, kTileCount>{});
 }
 
-}  // namespace paddle_tune::fp8_block
+}  // namespace paddle_tune::gemm::block_scaled

@@ -7,67 +7,62 @@
 
 #include "gemm/sm90/block_scaled/cta.cuh"
 
-namespace paddle_tune::fp8_block {
+namespace paddle_tune::gemm::block_scaled {
 
 constexpr int kStageArrivals = 1 + cuda::kWarpSize;  // The operands', and each lane's scales.
 
-// Finds the block's tiles, ahead of the other warps.
+// Finds the CTA's tiles, ahead of the other warps.
 template <class B>
-__device__ __forceinline__ void find_work(const B& block) {
-  WorkQueue queue = block.work_queue();
-  if (block.p.args.problem.layout != Layout::kDense) {
+__device__ __forceinline__ void find_work(const B& cta) {
+  WorkQueue queue = cta.work_queue();
+  if (cta.p.routing.layout != RowLayout::kDense) {
     cuda::wait_for_previous_kernel();
     cuda::let_next_kernel_start();
   }
-  auto schedule = block.schedule();
-  Work work;
-#pragma unroll 1
-  do {
-    work = schedule.next();
-    queue.push(work);
-  } while (work.tokens >= 0);
+  cta.with_scheduler([&](auto scheduler) { queue.push_all(scheduler); });
 }
 
 // The previous kernel may not have written the routing yet. The tile is then a wrong guess, which
-// does no harm: whatever the routing holds, the schedule stays within bounds.
+// does no harm: whatever the routing holds, the scheduler stays within bounds.
 template <class B>
-__device__ __forceinline__ void prefetch_first_tile(const B& block) {
-  const Params& p = block.p;
+__device__ __forceinline__ void prefetch_first_tile(const B& cta) {
+  const Params& p = cta.p;
   if (!p.prefetch.enabled) return;
-  const Work work = block.schedule().next();
-  // Where it is known which tiles come first in their group, they fetch for all.
+  Work work;
+  cta.with_scheduler([&](auto scheduler) { work = scheduler.next(); });
+  // Where it is known which tiles come first for their expert, they fetch for all.
   const bool is_first =
-      p.args.problem.layout == Layout::kContiguous || work.token < B::kTokens * p.cluster.m;
+      p.routing.layout == RowLayout::kContiguous || work.token < B::kTokens * p.cluster.m;
   if (!__any_sync(cuda::kAllLanes, work.tokens >= 0 && is_first)) return;
-  const int first = p.depth_stages.first(block.rank_k);
-  const int channel = work.channel + block.slice_along_m(block.channels(work));
+  const int first = p.k_stages.first(cta.rank_k);
+  const int channel = work.channel + cta.slice_along_m(cta.channels(work));
   cuda::prefetch_until(
-      block.barriers().started(), p.depth_stages.count(block.rank_k), p.prefetch, [&](int i) {
-        cuda::prefetch_box(block.weight_map(work), {(first + i) * kBlock, channel, work.group});
+      cta.barriers().started(), p.k_stages.count(cta.rank_k), p.prefetch, [&](int i) {
+        cuda::prefetch_box(cta.weight_map(work), {(first + i) * kBlock, channel, work.expert});
       });
 }
 
 template <class B>
-__device__ __forceinline__ void load_operands(const B& block) {
-  const Params& p = block.p;
-  const int first = p.depth_stages.first(block.rank_k) * kBlock;
-  const int end = p.depth_stages.first(block.rank_k + 1) * kBlock;
-  const int slice_token = block.slice_along_n(B::kTokens);
+__device__ __forceinline__ void load_operands(const B& cta) {
+  const Params& p = cta.p;
+  const int first = p.k_stages.first(cta.rank_k) * kBlock;
+  const int end = p.k_stages.first(cta.rank_k + 1) * kBlock;
+  const int slice_token = cta.slice_along_n(B::kTokens);
   const auto eviction = p.weights_read_once ? cuda::Eviction::kFirst : cuda::Eviction::kNormal;
-  cuda::Pipeline pipeline = block.pipeline();
-  WorkQueue queue = block.work_queue();
+  cuda::Pipeline pipeline = cta.pipeline();
+  WorkQueue queue = cta.work_queue();
 
-  // Inlined once for each way of sharing, so that the loop has no branch. A block whose partner
+  // Inlined once for each way of sharing, so that the loop has no branch. A CTA whose partner
   // has another expert loads both halves of its weights.
   const auto load_tile = [&](const Work& work, int weight_boxes, bool shares_weights,
                              bool shares_x) {
     const int level = B::kSwapped ? token_level(work.tokens) : 0;
     const int tokens = B::kSwapped ? kFewestTokens << level : B::kTokens;
-    const int bytes = (tokens + block.channels(work)) * kBlock;
-    const int slice_channel = block.slice_along_m(block.channels(work));
-    const uint16_t weight_blocks = shares_weights ? block.blocks_along_m() : 0;
-    const uint16_t x_blocks = shares_x ? block.blocks_along_n() : 0;
-    __builtin_assume(shares_weights == (weight_blocks != 0) && shares_x == (x_blocks != 0));
+    const int bytes = (tokens + cta.channels(work)) * kBlock;
+    const int slice_channel = cta.slice_along_m(cta.channels(work));
+    const uint16_t weight_ctas = shares_weights ? cta.ctas_along_m() : 0;
+    const uint16_t x_ctas = shares_x ? cta.ctas_along_n() : 0;
+    __builtin_assume(shares_weights == (weight_ctas != 0) && shares_x == (x_ctas != 0));
 #pragma unroll 1
     for (int k = first; k < end; k += kBlock, pipeline.advance()) {
       pipeline.wait_until_empty();
@@ -76,13 +71,12 @@ __device__ __forceinline__ void load_operands(const B& block) {
 #pragma unroll
         for (int box = 0; box < weight_boxes; ++box) {
           const int channel = shares_weights ? slice_channel : box * B::kChannels / 2;
-          cuda::load_box(block.weights(pipeline.stage()) + channel * kBlock, block.weight_map(work),
-                         {k, work.channel + channel, work.group}, pipeline.full(), weight_blocks,
+          cuda::load_box(cta.weights(pipeline.stage()) + channel * kBlock, cta.weight_map(work),
+                         {k, work.channel + channel, work.expert}, pipeline.full(), weight_ctas,
                          eviction);
         }
-        cuda::load_box(block.x(pipeline.stage()) + slice_token * kBlock, p.x[level],
-                       {k, work.token + slice_token, block.matrix(work)}, pipeline.full(),
-                       x_blocks);
+        cuda::load_box(cta.x(pipeline.stage()) + slice_token * kBlock, p.x[level],
+                       {k, work.token + slice_token, cta.matrix(work)}, pipeline.full(), x_ctas);
       });
     }
   };
@@ -92,7 +86,7 @@ __device__ __forceinline__ void load_operands(const B& block) {
     load_tile(work, 2, false, shares_x);
   };
 
-  prefetch_first_tile(block);
+  prefetch_first_tile(cta);
   Work work = queue.pop();
   cuda::wait_for_previous_kernel();
   cuda::let_next_kernel_start();
@@ -108,25 +102,25 @@ __device__ __forceinline__ void load_operands(const B& block) {
 
 // Scales may have any strides, which TMA does not take, so they are copied one by one.
 template <class B>
-__device__ __forceinline__ void load_tile_scales(const B& block, const Work& work,
+__device__ __forceinline__ void load_tile_scales(const B& cta, const Work& work,
                                                  cuda::Pipeline& pipeline, int64_t row_stride) {
-  const Args& args = block.p.args;
-  const int first = block.p.depth_stages.first(block.rank_k);
+  const Args& args = cta.p.args;
+  const int first = cta.p.k_stages.first(cta.rank_k);
   const int blocks_n = ceil_div(args.problem.n, kBlock);
   const int blocks_k = ceil_div(args.problem.k, kBlock);
   const int lane = cuda::lane_index();
   const int block_n = min((work.channel + lane * B::kSegment) / kBlock, blocks_n - 1);
   const float* weight_scale =
-      args.rhs_scales + (int64_t{work.group} * blocks_n + block_n) * blocks_k + first;
-  const float* token_scales = args.lhs_scales + block.matrix(work) * args.scale_group_stride +
+      args.rhs_scales + (int64_t{work.expert} * blocks_n + block_n) * blocks_k + first;
+  const float* token_scales = args.lhs_scales + cta.matrix(work) * args.scale_group_stride +
                               (work.token + lane) * row_stride + first * args.scale_block_stride;
 #pragma unroll 1
-  for (int left = block.p.depth_stages.count(block.rank_k); left > 0; --left, pipeline.advance()) {
+  for (int left = cta.p.k_stages.count(cta.rank_k); left > 0; --left, pipeline.advance()) {
     const int stage = pipeline.stage();
     pipeline.wait_until_empty();
-    cuda::copy_word_async_if(lane < B::kSegments, block.weight_scales(stage) + 4 * lane,
+    cuda::copy_word_async_if(lane < B::kSegments, cta.weight_scales(stage) + 4 * lane,
                              weight_scale);
-    const uint32_t slot = block.token_scales(stage) + 4 * lane;
+    const uint32_t slot = cta.token_scales(stage) + 4 * lane;
 #pragma unroll
     for (int row = 0; row < B::kTokens; row += cuda::kWarpSize) {
       cuda::copy_word_async_if(row + lane < work.tokens, slot + 4 * row,
@@ -139,23 +133,23 @@ __device__ __forceinline__ void load_tile_scales(const B& block, const Work& wor
 }
 
 template <class B>
-__device__ __forceinline__ void load_scales(const B& block) {
-  const int64_t row_stride = block.p.args.scale_row_stride;
-  cuda::Pipeline pipeline = block.pipeline();
-  WorkQueue queue = block.work_queue();
+__device__ __forceinline__ void load_scales(const B& cta) {
+  const int64_t row_stride = cta.p.args.scale_row_stride;
+  cuda::Pipeline pipeline = cta.pipeline();
+  WorkQueue queue = cta.work_queue();
   Work work = queue.pop();
   cuda::wait_for_previous_kernel();
   cuda::let_next_kernel_start();
   for (; work.tokens >= 0; work = queue.pop()) {
     // Column-major scales get a loop of their own, with constant offsets.
     if (B::kTokens > cuda::kWarpSize && row_stride == 1) {
-      load_tile_scales(block, work, pipeline, 1);
+      load_tile_scales(cta, work, pipeline, 1);
     } else {
-      load_tile_scales(block, work, pipeline, row_stride);
+      load_tile_scales(cta, work, pipeline, row_stride);
     }
   }
   cuda::commit_async_copies();
   cuda::wait_for_async_copies<0>();
 }
 
-}  // namespace paddle_tune::fp8_block
+}  // namespace paddle_tune::gemm::block_scaled

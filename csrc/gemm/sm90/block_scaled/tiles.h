@@ -5,10 +5,10 @@
 
 #include <iterator>
 
-#include "cuda/tiling.h"
 #include "gemm/block_scaled.h"
+#include "gemm/sm90/plan.h"
 
-namespace paddle_tune::fp8_block {
+namespace paddle_tune::gemm::block_scaled {
 
 constexpr int kFewestTokens = 16;  // A swapped tile multiplies 16, 32, 64 or 128 tokens.
 constexpr int kTokenLevels = 4;
@@ -18,13 +18,15 @@ struct Tile {
   // are real. Else tokens are its rows, which makes promotion cheaper.
   bool swapped;
   int tokens, channels;
-  int resident;   // The blocks a multiprocessor has registers for.
-  int boxes = 0;  // Upright: the segments of a warpgroup's output that can be staged at once.
+  int resident;   // The CTAs that a multiprocessor has registers for.
+  int boxes = 0;  // Not swapped: the segments of a warpgroup's output that can be staged at once.
+
+  constexpr TileSize size() const { return {tokens, channels}; }
 
   // The channels that share one staged weight scale, and one box of output.
   constexpr int segment() const { return channels % 64 ? 32 : 64; }
   // The widest tile has room for the sums of only half its channels at a time. That lets it share
-  // out a last round of few tiles as twice as many halves.
+  // out a last wave of few tiles as twice as many halves.
   constexpr bool has_halves() const { return channels > 192; }
   constexpr int warpgroups() const { return (swapped ? channels : tokens) / 64; }
   constexpr bool moves_registers() const { return resident == 1 && warpgroups() > 1; }
@@ -46,34 +48,22 @@ inline constexpr Tile kTiles[] = {
 // clang-format on
 inline constexpr int kTileCount = std::size(kTiles);
 
-// The work queue follows the barriers.
-constexpr int kQueuedWork = 4, kWorkSlotBytes = 32;
-constexpr int kControlBytes = cuda::kAllBarrierBytes + kQueuedWork * kWorkSlotBytes;
-
 // Byte offsets in shared memory, which begins with the stages: x, then weights.
 struct SharedLayout {
-  int results;  // Staging boxes, or the buffer of a split sum.
+  int results;  // Staging boxes, or the split-K buffer.
   int scales;
   int barriers;
   int total;
 };
 
-struct Params {
-  CUtensorMap x[kTokenLevels];  // Swapped: boxes of 16 << i tokens. Else only the first.
-  CUtensorMap weight, half_weight, out;
+struct Params : KernelPlan {
   Args args;
   SharedLayout shared;
-  cuda::Raster raster;  // Of clusters. Masked: of one full group.
-  cuda::Shares depth_stages;
-  cuda::ClusterShape cluster;
-  int split_run;
-  int clusters;
-  int stages;
-  cuda::Prefetch prefetch;
-  bool weights_read_once;
   bool out_outgrows_l2;
+  CUtensorMap x[kTokenLevels];  // Swapped: boxes of 16 << i tokens. Else only the first.
+  CUtensorMap weight, half_weight, out;
 };
 
 const void* kernel_for(int tile);
 
-}  // namespace paddle_tune::fp8_block
+}  // namespace paddle_tune::gemm::block_scaled

@@ -1,4 +1,8 @@
-// One scale mode a file, so that they compile in parallel.
+#include "gemm/formats/int4_sm90.cuh"
 #include "gemm/sm90/mixed_input/kernel.cuh"
 
-template const void* paddle_tune::fp8int4::wgmma_kernel_for<128>(int, bool);
+namespace paddle_tune::gemm::mixed_input {
+
+const Instances kInt4Group128 = instances_of<Int4, 128>();
+
+}  // namespace paddle_tune::gemm::mixed_input

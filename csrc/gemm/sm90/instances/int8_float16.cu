@@ -1,4 +1,9 @@
-// One dtype a file, so that they compile in parallel.
-#include "gemm/sm90/instances/int8.cuh"
+#include "gemm/formats/int8_sm90.cuh"
+#include "gemm/sm90/mixed_input/kernel.cuh"
 
-template const void* paddle_tune::mixed_mm::kernel_for<paddle_tune::DType::kFloat16>(int, bool);
+namespace paddle_tune::gemm::mixed_input {
+
+const Instances kInt8Float16[2] = {instances_of<Int8RowMajor<DType::kFloat16>, 0>(),
+                                   instances_of<Int8Transposed<DType::kFloat16>, 0>()};
+
+}  // namespace paddle_tune::gemm::mixed_input

@@ -1,4 +1,5 @@
-// An upright tile's consumers: each warpgroup takes 64 tokens and all the channels.
+// The block-scaled main loop for a tile that is not swapped: each warpgroup takes 64 tokens and all
+// the channels.
 //
 // A warpgroup alternates between a product and its promotion, which runs at a third of its speed
 // beside the other warpgroup's product. The tensor cores stay busy only if nothing else lies
@@ -6,23 +7,22 @@
 // stage, finding the next tile, and storing the one before.
 #pragma once
 
-#include "cuda/convert.cuh"
 #include "gemm/sm90/block_scaled/cta.cuh"
 #include "gemm/sm90/epilogue/tma_store.cuh"
 
-namespace paddle_tune::fp8_block {
+namespace paddle_tune::gemm::block_scaled {
 
 template <class B>
-class UprightConsumer {
+class UnswappedConsumer {
  public:
-  __device__ UprightConsumer(const B& block, cuda::Pipeline& pipeline, WorkQueue& queue, int warp)
-      : block_(block),
+  __device__ UnswappedConsumer(const B& cta, cuda::Pipeline& pipeline, WorkQueue& queue, int warp)
+      : cta_(cta),
         pipeline_(pipeline),
         queue_(queue),
         warp_(warp),
         first_token_(warpgroup() * cuda::kWgmmaRows),
         scales_offset_(4 * (16 * warp + cuda::lane_index() / 4)),
-        boxes_(block.shared + block.p.shared.results, warpgroup(), 1 + warpgroup()) {}
+        boxes_(cta.shared + cta.p.shared.results, warpgroup(), 1 + warpgroup()) {}
 
   __device__ void run() {
     next_ = queue_.pop();
@@ -44,7 +44,7 @@ class UprightConsumer {
   static constexpr int kSegmentSums = B::kSegment / 2;
 
   __device__ int warpgroup() const { return warp_ / cuda::kWarpgroupWarps; }
-  __device__ int stages() const { return block_.p.depth_stages.each; }
+  __device__ int stages() const { return cta_.p.k_stages.each; }
   __device__ bool has_tokens(const Work& work) const { return work.tokens > first_token_; }
 
   __device__ void skip_tile() {
@@ -55,7 +55,7 @@ class UprightConsumer {
     next_ = queue_.pop();
   }
 
-  // Half a tile is a block's last.
+  // Half a tile is a CTA's last.
   template <int kPasses>
   __device__ bool can_go_on() const {
     return kPasses == kMostPasses && has_tokens(next_) && !B::is_half(next_);
@@ -82,8 +82,8 @@ class UprightConsumer {
   }
 
   __device__ void aim() {
-    x_tile_ = block_.describe(block_.x(0) + first_token_ * kBlock, pipeline_.stage());
-    weights_tile_ = block_.describe(block_.weights(0), pipeline_.stage());
+    x_tile_ = cta_.describe(cta_.x(0) + first_token_ * kBlock, pipeline_.stage());
+    weights_tile_ = cta_.describe(cta_.weights(0), pipeline_.stage());
     cuda::pin(x_tile_);
     cuda::pin(weights_tile_);
   }
@@ -106,8 +106,8 @@ class UprightConsumer {
   };
 
   __device__ Scales read_scales(int stage) const {
-    const uint32_t tokens = block_.token_scales(stage) + scales_offset_;
-    const float4 weights = cuda::load_shared_float4(block_.weight_scales(stage));
+    const uint32_t tokens = cta_.token_scales(stage) + scales_offset_;
+    const float4 weights = cuda::load_shared_float4(cta_.weight_scales(stage));
     return {{__uint_as_float(cuda::load_shared(tokens)),
              __uint_as_float(cuda::load_shared(tokens + 32))},
             {weights.x, weights.y, weights.z, weights.w}};
@@ -151,26 +151,16 @@ class UprightConsumer {
   template <int kPasses>
   __device__ void store(const Work& work) const {
     constexpr int kSegments = kPasses * kPassChannels / B::kSegment;
-    const Params& p = block_.p;
-    const int lane = cuda::lane_index();
-    const int row = warp_ % cuda::kWarpgroupWarps * 16 + lane % 16;
+    const Params& p = cta_.p;
     const auto place_of = [&](int segment) {
       return cuda::Coordinates{work.channel + segment * B::kSegment, work.token + first_token_,
-                               block_.matrix(work)};
+                               cta_.matrix(work)};
     };
     boxes_.begin();
 #pragma unroll
     for (int segment = 0; segment < kSegments; ++segment) {
-#pragma unroll
-      for (int part = 0; part < B::kSegment / 16; ++part) {
-        const float* sums = totals_ + segment * kSegmentSums + 8 * part;
-        uint32_t pairs[4];
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          pairs[i] = cuda::pack_pair(sums[2 * i], sums[2 * i + 1], DType::kBFloat16);
-        }
-        cuda::store_matrices(boxes_.address(segment, row, 32 * part + lane / 16 * 16), pairs);
-      }
+      stage_unswapped<B::kSegment>(boxes_.buffer(segment), warp_, totals_ + segment * kSegmentSums,
+                                   DType::kBFloat16);
       boxes_.template send<kSegments>(
           segment, p.out, place_of,
           p.out_outgrows_l2 ? cuda::Eviction::kFirst : cuda::Eviction::kNormal);
@@ -178,14 +168,14 @@ class UprightConsumer {
     __syncwarp();  // Else the compiler takes the main loop out of the uniform registers.
   }
 
-  const B& block_;
+  const B& cta_;
   cuda::Pipeline& pipeline_;
   WorkQueue& queue_;
   int warp_, first_token_, scales_offset_;
-  cuda::BoxStore<cuda::kWgmmaRows, B::kSegments, B::kBoxBuffers, B::kSegment> boxes_;
+  TmaStore<cuda::kWgmmaRows, B::kSegments, B::kBoxBuffers, B::kSegment> boxes_;
   Work next_;
   uint64_t x_tile_, weights_tile_;
   float totals_[B::kChannels / 2] = {}, sums_[kPassChannels / 2] = {};
 };
 
-}  // namespace paddle_tune::fp8_block
+}  // namespace paddle_tune::gemm::block_scaled

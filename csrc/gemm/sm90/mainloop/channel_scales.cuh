@@ -1,14 +1,16 @@
 // The main loops for one scale a channel, which promote only as often as the error bound needs.
 #pragma once
 
+#include <type_traits>
+
 #include "gemm/sm90/mixed_input/stage.cuh"
 
-namespace paddle_tune::fp8int4 {
+namespace paddle_tune::gemm::mixed_input {
 
-// Promotion for tiles with no room for a second set of sums. The top 16 bits of each sum move to
+// Promotion for tiles with no room for a second set of sums. The high 16 bits of each sum move to
 // half a register, and the small, exact remainder stays for wgmma to go on with.
 template <int kCount>
-struct TopHalves {
+struct HighHalves {
   uint32_t pairs[kCount / 2] = {};
 
   __device__ void restore(float (&sums)[kCount], int pair) const {
@@ -37,105 +39,109 @@ struct TopHalves {
 
 // Multiplies a run of stages, at least one, into `sums`. Given the registers, each unit is decoded
 // while the one before is multiplied.
-template <class S, int kSign = 1>
-__device__ __forceinline__ void multiply_stages(const Block& block, const Consumer<S>& me,
+template <class S, int kSign = 1, int kSums>
+__device__ __forceinline__ void multiply_stages(const Cta& cta, const Consumer<S>& me,
                                                 cuda::Pipeline& pipeline, int stages,
-                                                bool accumulate, Totals<S>& sums) {
-  constexpr int kUnits = S::kDepth / kUnitDepth * S::kBlocks;
+                                                bool accumulate, Totals<S, kSums>& sums) {
+  constexpr int kUnits = S::kStageK / kUnitK * S::kMmaTiles;
   constexpr int kInFlight = S::kOverlapsDecode ? 2 : 1;
   uint32_t a[kInFlight][2][4];
   int previous = 0;
   const auto release = [&](int stage, bool condition) {
-    if constexpr (S::kFillsRegisters) return pipeline.release_from_scratch(stage, condition);
+    if constexpr (S::kMovesRegisters && S::spare_registers(2 * S::kMmaTiles, kSums) == 32) {
+      return pipeline.release_from_scratch(stage, condition);
+    }
     pipeline.release(stage, condition);
   };
 #pragma unroll 1
-  for (int i = 0; i < stages; ++i, pipeline.advance(S::kGroupsK)) {
-    const StageView<S> stage(block, me, pipeline.stage());
+  for (int i = 0; i < stages; ++i, pipeline.advance(S::kWarpgroupsK)) {
+    const StageView<S> stage(cta, me, pipeline.stage());
     Unit<S> weights;
     pipeline.wait_until_full();
     weights.load(stage.lane_weights, 0, 0);
 #pragma unroll
     for (int unit = 0; unit < kUnits; ++unit) {
-      const int b = unit % S::kBlocks, k = unit / S::kBlocks * kUnitDepth, next = unit + 1;
+      const int b = unit % S::kMmaTiles, k = unit / S::kMmaTiles * kUnitK, next = unit + 1;
       auto& steps = a[unit % kInFlight];
       cuda::wgmma_wait<kInFlight - 1>();
-      weights.decode(block.p, 0, steps[0]);
-      weights.decode(block.p, 1, steps[1]);
+      weights.decode(0, steps[0], cta.p.weights_are_unsigned);
+      weights.decode(1, steps[1], cta.p.weights_are_unsigned);
       cuda::pin(steps[0]);
       cuda::pin(steps[1]);
       if (next < kUnits) {
-        weights.load(stage.lane_weights, next % S::kBlocks, next / S::kBlocks * kUnitDepth);
+        weights.load(stage.lane_weights, next % S::kMmaTiles, next / S::kMmaTiles * kUnitK);
       }
       cuda::wgmma_fence();
       S::Weights::template multiply<kSign>(sums[b], steps[0], stage.x_at(k),
                                            k > 0 || accumulate || i > 0);
-      S::Weights::template multiply<kSign>(sums[b], steps[1], stage.x_at(k + cuda::kWgmmaDepth),
-                                           true);
+      S::Weights::template multiply<kSign>(sums[b], steps[1], stage.x_at(k + cuda::kWgmmaK), true);
       cuda::wgmma_commit();
       if (unit == 1) release(previous, i > 0);
     }
     previous = pipeline.stage();
   }
   cuda::wgmma_wait<0>();
-#pragma unroll
-  for (auto& block_sums : sums) cuda::pin(block_sums);
+  pin(sums);
   release(previous, true);
 }
 
-// What hurts is a large sum, as when all products have one sign. So runs of stages add and subtract
-// in turn, and such a sum swings about zero and grows half as far. If s1, s2, ... sn are the sums
-// after each run, the products total 2 * s1 - 2 * s2 + ... +- sn. After a few swings the sums start
-// from zero again, or their random part would grow.
-template <class S>
-__device__ __forceinline__ void multiply_in_swings(const Block& block, const Consumer<S>& me,
-                                                   cuda::Pipeline& pipeline, int stages,
-                                                   Totals<S>& totals) {
-  constexpr int kSwings = 3;
-  const int half = block.p.stages_per_promotion;
-  Totals<S> sums;
-  clear<S>(sums);
-  const auto promote = [&](float factor) {
+// wgmma's truncation error grows with its accumulator, which grows fastest when all products have
+// one sign. So runs of stages are added and subtracted in turn, with wgmma's negation of A. Such an
+// accumulator then goes from +s to -s and back, and a run can be twice as long as one that starts
+// from zero. If a1, a2, ... an are the accumulator after each run, the products total
+// 2 * a1 - 2 * a2 + ... +- an, and that sum is kept in float32. Every few runs the accumulator
+// starts from zero again: see restart_k.
+template <class S, int kSums>
+__device__ __forceinline__ void multiply_with_alternating_signs(const Cta& cta,
+                                                                const Consumer<S>& me,
+                                                                cuda::Pipeline& pipeline,
+                                                                int stages,
+                                                                Totals<S, kSums>& totals) {
+  const Promotion& promotion = cta.p.promotion;
+  Totals<S, kSums> sums;
+  clear(sums);
+  int run = 0;
+  // Warpgroups promote at different times, so that the others keep the tensor cores busy.
+  int length = promotion.stages - (promotion.stages > 1 ? me.warpgroup_n % 2 : 0);
+  const auto multiply_run = [&](auto sign) {
+    constexpr int kSign = decltype(sign)::value;
+    multiply_stages<S, kSign>(cta, me, pipeline, cuda::uniform_min(stages, length), run > 0, sums);
+    stages -= length;
+    if (++run == promotion.runs) run = 0;
+    length = run > 0 ? 2 * promotion.stages : promotion.stages;
+    const float factor = run > 0 && stages > 0 ? 2 * kSign : kSign;
 #pragma unroll
-    for (int b = 0; b < S::kBlocks; ++b) {
-      add_scaled(totals[b], sums[b], {factor, factor});
-      cuda::pin(totals[b]);
+    for (int i = 0; i < S::kMmaTiles; ++i) {
+      add_scaled(totals[i], sums[i], {factor, factor});
+      cuda::pin(totals[i]);
     }
   };
-  // Warpgroups promote at different times, so that the others keep the tensor cores busy.
-  int swing = -(me.group_n % 2);
 #pragma unroll 1
   while (stages > 0) {
-    const int up = swing > 0 ? 2 * half : half;
-    multiply_stages<S, 1>(block, me, pipeline, cuda::uniform_min(stages, up), swing > 0, sums);
-    stages -= up;
-    promote(stages > 0 ? 2 : 1);
+    multiply_run(std::integral_constant<int, 1>{});
     if (stages <= 0) break;
-    multiply_stages<S, -1>(block, me, pipeline, cuda::uniform_min(stages, 2 * half), true, sums);
-    stages -= 2 * half;
-    if (++swing == kSwings) swing = 0;
-    promote(swing > 0 && stages > 0 ? -2 : -1);
+    multiply_run(std::integral_constant<int, -1>{});
   }
 }
 
-template <class S>
-__device__ __forceinline__ void multiply_keeping_tops(const Block& block, const Consumer<S>& me,
-                                                      cuda::Pipeline& pipeline, int stages,
-                                                      Totals<S>& totals) {
-  const int period = block.p.stages_per_promotion;
-  TopHalves<S::kSums> tops[S::kBlocks];
-  for (int run = cuda::uniform_min(stages, period - me.group_n * period / S::kGroupsN); run > 0;
-       run = cuda::uniform_min(stages, period)) {
-#pragma unroll
-    for (auto& block_totals : totals) cuda::pin(block_totals);
-    multiply_stages<S>(block, me, pipeline, run, true, totals);
+template <class S, int kSums>
+__device__ __forceinline__ void multiply_promoting_high_halves(const Cta& cta,
+                                                               const Consumer<S>& me,
+                                                               cuda::Pipeline& pipeline, int stages,
+                                                               Totals<S, kSums>& totals) {
+  const int period = cta.p.promotion.stages;
+  HighHalves<kSums> highs[S::kMmaTiles];
+  for (int run = cuda::uniform_min(stages, period - me.warpgroup_n * period / S::kWarpgroupsN);
+       run > 0; run = cuda::uniform_min(stages, period)) {
+    pin(totals);
+    multiply_stages<S>(cta, me, pipeline, run, true, totals);
     stages -= run;
     if (stages == 0) break;
 #pragma unroll
-    for (int b = 0; b < S::kBlocks; ++b) tops[b].promote(totals[b]);
+    for (int i = 0; i < S::kMmaTiles; ++i) highs[i].promote(totals[i]);
   }
 #pragma unroll
-  for (int b = 0; b < S::kBlocks; ++b) tops[b].finish(totals[b]);
+  for (int i = 0; i < S::kMmaTiles; ++i) highs[i].finish(totals[i]);
 }
 
-}  // namespace paddle_tune::fp8int4
+}  // namespace paddle_tune::gemm::mixed_input

@@ -1,42 +1,31 @@
-// Picks a tile's main loop. Each decodes weights in registers, multiplies, and promotes to float32.
-//
-// fp8 wgmma keeps about 14 bits of a sum and truncates the rest, so long sums must leave it.
+// Picks a mixed-input tile's main loop. Each decodes weights in registers, multiplies, and promotes
+// to float32: fp8 wgmma keeps about 14 bits of a sum and truncates the rest.
 #pragma once
 
 #include "gemm/sm90/mainloop/channel_scales.cuh"
 #include "gemm/sm90/mainloop/group_scales.cuh"
+#include "gemm/sm90/mainloop/zero_points.cuh"
 
-namespace paddle_tune::fp8int4 {
+namespace paddle_tune::gemm::mixed_input {
 
-template <class S>
-__device__ __forceinline__ void multiply_tile(const Block& block, const Consumer<S>& me,
-                                              cuda::Pipeline& pipeline, Totals<S>& totals) {
-  const auto my_turns = [&](int stages) { return ceil_div(stages - me.group_k, S::kGroupsK); };
-  const int depth =
-      S::kCanSplit ? block.p.depth_stages.count(block.rank_k) : block.p.depth_stages.each;
-  clear<S>(totals);
+// This warpgroup takes the tile's stages `first`, first + kWarpgroupsK, and so on. The size of
+// `totals` says how many of the tile's tokens are multiplied.
+template <class S, int kSums>
+__device__ __forceinline__ void multiply_tile(const Cta& cta, const Consumer<S>& me,
+                                              cuda::Pipeline& pipeline, int first,
+                                              Totals<S, kSums>& totals) {
+  const int stages = ceil_div(k_stages<S>(cta) - first, S::kWarpgroupsK);
+  clear(totals);
   if constexpr (!S::Weights::kNeedsPromotion) {
-#pragma unroll
-    for (auto& block_totals : totals) cuda::pin(block_totals);
-    if (my_turns(depth) > 0) multiply_stages<S>(block, me, pipeline, my_turns(depth), true, totals);
-  } else if constexpr (S::kGroupsize == 0 && S::kOverlapsDecode) {
-    if constexpr (S::kTwoSetsFit) {
-      multiply_in_swings<S>(block, me, pipeline, my_turns(depth), totals);
-    } else {
-      multiply_keeping_tops<S>(block, me, pipeline, my_turns(depth), totals);
-    }
+    pin(totals);
+    if (stages > 0) multiply_stages<S>(cta, me, pipeline, stages, true, totals);
+  } else if constexpr (S::kGroupsize > 0 || !S::kOverlapsDecode) {
+    multiply_in_groups<S>(cta, me, pipeline, stages, totals);
+  } else if constexpr (S::spare_registers(2 * S::kMmaTiles, kSums) >= 32) {
+    multiply_with_alternating_signs<S>(cta, me, pipeline, stages, totals);
   } else {
-    multiply_in_groups<S>(block, me, pipeline, my_turns(depth), totals);
-    if constexpr (S::kZeroStages) {
-      const int turns = my_turns(depth + block.p.zero_stages.count(block.rank_k)) - my_turns(depth);
-      const auto turns_if = [&](DType dtype) {
-        return block.p.output.scale_dtype == dtype ? turns : 0;
-      };
-      add_zero_points<S, DType::kFloat16>(block, me, pipeline, turns_if(DType::kFloat16), totals);
-      add_zero_points<S, DType::kBFloat16>(block, me, pipeline, turns_if(DType::kBFloat16), totals);
-      add_zero_points<S, DType::kFloat32>(block, me, pipeline, turns_if(DType::kFloat32), totals);
-    }
+    multiply_promoting_high_halves<S>(cta, me, pipeline, stages, totals);
   }
 }
 
-}  // namespace paddle_tune::fp8int4
+}  // namespace paddle_tune::gemm::mixed_input

@@ -1,26 +1,31 @@
-// What every warp of the Hopper kernel knows: its tile's shape and its block's place.
+// What every warp of the mixed-input kernel knows: its tile's shape and its CTA's place.
 #pragma once
 
 #include "cuda/pipeline.cuh"
 #include "cuda/wgmma.cuh"
-#include "gemm/fragments.cuh"
+#include "gemm/formats/int4_decode.cuh"
 #include "gemm/sm90/mixed_input/group_sums.h"
 #include "gemm/sm90/mixed_input/params.h"
 #include "gemm/sm90/mixed_input/tiles.h"
 
-namespace paddle_tune::fp8int4 {
+namespace paddle_tune::gemm::mixed_input {
 
-template <int kIndex, int kGroupsizeOrZero, bool kZerosInLoop, class WeightFormat>
+// A compiled instance: a tile of kTiles, a weight format and a scale mode.
+template <int kIndex, class WeightFormat, int kGroupsizeOrZero, bool kZerosInLoop>
 struct Shape {
-  using Weights = WeightFormat;  // See wgmma_int4.cuh.
-  static constexpr WgmmaTile kTile = kWgmmaTiles[kIndex];
-  static constexpr int kGroupsN = kTile.groups_n, kGroupsK = kTile.groups_k;
-  static constexpr int kBlocks = kTile.blocks, kChannels = kTile.channels();
+  using Weights = WeightFormat;  // See formats/int4_sm90.cuh.
+  static_assert(kGroupsizeOrZero == 0 || Weights::kTakesGroupScales,
+                "this weight format cannot apply group scales");
+
+  static constexpr Tile kTile = kTiles[kIndex];
+  static constexpr int kWarpgroupsN = kTile.warpgroups_n, kWarpgroupsK = kTile.warpgroups_k;
+  static constexpr int kMmaTiles = kTile.mma_tiles, kChannels = kTile.channels();
   static constexpr int kTokens = kTile.tokens, kChunks = kTokens / kChunkTokens;
-  static constexpr int kSums = kTokens / 2;  // Of one block, in one thread.
-  static constexpr int kDepth = kTile.stage_depth();
+  static constexpr int kSums = kTokens / 2;  // Of one MMA tile, in one thread.
+  static constexpr bool kHasHalves = false;
+  static constexpr int kStageK = kTile.stage_k();
   static constexpr int kXBytes = kTile.x_bytes(), kWeightBytes = kTile.weight_bytes();
-  static constexpr int kStripBytes = kDepth / kAtomSize * kAtomBytes;
+  static constexpr int kStripBytes = kWeightBytes / (kChannels / kStripChannels);
   static constexpr int kConsumerWarps = kTile.consumer_warps();
   static constexpr int kThreads = kTile.threads(), kResident = kTile.resident;
   static constexpr bool kNarrow = kTile.is_narrow();
@@ -31,64 +36,80 @@ struct Shape {
   static constexpr int kProducerRegisters = kTile.producer_registers();
   static constexpr int kConsumerRegisters = kTile.consumer_registers();
   static constexpr bool kOverlapsDecode = kConsumerRegisters >= 64;
-  static constexpr bool kTwoSetsFit = kTile.holds_two_sets_of_sums();
-  static constexpr bool kFillsRegisters =
-      2 * kBlocks * kSums + 32 == kConsumerRegisters && kMovesRegisters;
-  // Whether a stage's first weights have room beside the last product of the stage before.
-  static constexpr bool kReadsAhead = !kNarrow && (kBlocks + 1) * kSums + 40 <= kConsumerRegisters;
   static constexpr int kGroupsize = kGroupsizeOrZero;
-  static constexpr int kStageGroups = kGroupsize ? kDepth / kGroupsize : 0;
+  static constexpr int kStageGroups = kGroupsize ? kStageK / kGroupsize : 0;
   static constexpr bool kInlineZeros = kZerosInLoop;
   static constexpr bool kZeroStages = kGroupsize > 0 && !kNarrow;
+
+  // The registers that a consumer has left beside this many sets of an MMA tile's sums.
+  static constexpr int spare_registers(int sets, int sums) {
+    return kConsumerRegisters - sets * sums;
+  }
 };
 
 template <class S>
 using Unit = typename S::Weights::template Unit<S>;
 
-struct TileOrigin {
-  int token, channel;
-};
-
-struct Block : cuda::ClusterPlace {
-  const WgmmaParams& p;
+struct Cta : cuda::ClusterPlace {
+  const Params& p;
   uint32_t shared;
 
-  __device__ Block(const WgmmaParams& params, uint32_t shared_base)
+  __device__ Cta(const Params& params, uint32_t shared_base)
       : ClusterPlace(params.cluster), p(params), shared(shared_base) {}
 
+  __device__ CtaPlace place() const { return {cuda::cluster_index(), rank_m, rank_n}; }
   __device__ cuda::Barriers barriers() const { return {shared + p.shared.barriers}; }
   __device__ cuda::Pipeline pipeline() const { return {barriers().ring, p.stages, sharers()}; }
   __device__ uint32_t stage(int index) const { return shared + index * p.shared.stage_bytes; }
 
-  template <class S>
-  __device__ TileOrigin origin(int position) const {
-    const cuda::TileIndex tile = p.raster.at(position);
-    return {(tile.m * p.cluster.m + rank_m) * S::kTokens,
-            (tile.n * p.cluster.n + rank_n) * S::kChannels};
-  }
-
-  // A split sum that reuses the stages waits until the whole cluster is done with them.
-  __device__ bool meets_before_split_sum() const {
-    return p.cluster.k > 1 && p.shared.results == 0;
-  }
+  // A split-K store that reuses the stages waits until the whole cluster is done with them.
+  __device__ bool meets_before_split_k() const { return p.cluster.k > 1 && p.shared.results == 0; }
 };
 
-// A consumer warp's place in its block.
+// A consumer warp's place in its CTA.
 template <class S>
 struct Consumer {
-  int warp, group_n, group_k;
+  int warp, warpgroup_n, warpgroup_k;
   int weights_offset;
 
   __device__ explicit Consumer(int warp_index)
       : warp(warp_index),
-        group_n(warp_index / cuda::kWarpgroupWarps % S::kGroupsN),
-        group_k(S::kGroupsK == 1 ? 0 : warp_index / cuda::kWarpgroupWarps / S::kGroupsN),
+        warpgroup_n(warp_index / cuda::kWarpgroupWarps % S::kWarpgroupsN),
+        warpgroup_k(S::kWarpgroupsK == 1 ? 0
+                                         : warp_index / cuda::kWarpgroupWarps / S::kWarpgroupsN),
         weights_offset(Unit<S>::offset(strip(0))) {}
 
-  __device__ int strip(int block) const {
-    return (group_n * S::kBlocks + block) * cuda::kWarpgroupWarps + warp % cuda::kWarpgroupWarps;
+  __device__ int strip(int mma_tile) const {
+    return (warpgroup_n * S::kMmaTiles + mma_tile) * cuda::kWarpgroupWarps +
+           warp % cuda::kWarpgroupWarps;
   }
-  __device__ int channel(int block) const { return strip(block) * kAtomSize + lane_channel(); }
+  __device__ int channel(int mma_tile) const {
+    return strip(mma_tile) * kStripChannels + lane_channel();
+  }
 };
 
-}  // namespace paddle_tune::fp8int4
+// By every warp, before the CTA synchronises.
+template <class S>
+__device__ __forceinline__ void set_up(const Cta& cta, int warp) {
+  const Params& p = cta.p;
+  cuda::in_one_lane([&] {
+    if (warp == S::kConsumerWarps) {
+      cuda::prefetch_map(p.weight);
+      cuda::prefetch_map(p.x);
+      if constexpr (S::kGroupsize > 0) cuda::prefetch_map(p.scale);
+      if constexpr (S::kInlineZeros) cuda::prefetch_map(p.zero_points);
+      cta.barriers().init_others();
+    } else if (warp < S::kConsumerWarps) {
+      cta.pipeline().init(warp, S::kConsumerWarps, 1, S::kConsumerWarps / S::kWarpgroupsK);
+    }
+  });
+  if (S::kInlineZeros && warp == S::kConsumerWarps - 1) {
+    const float ones = __uint_as_float(kFourOnes);
+    for (int at = 16 * cuda::lane_index(); at < kOnesBytes; at += 16 * cuda::kWarpSize) {
+      cuda::store_shared(cta.shared + p.shared.ones + at, float4{ones, ones, ones, ones});
+    }
+    cuda::expose_stores_to_tma();
+  }
+}
+
+}  // namespace paddle_tune::gemm::mixed_input

@@ -1,12 +1,10 @@
-// The Hopper family: from a config and checked arguments to the launch.
+// The Hopper mixed-input family: from a config and checked arguments to the launch.
 #include <algorithm>
 
-#include "cuda/launch.h"
 #include "gemm/sm90/mixed_input/cost.h"
 #include "gemm/sm90/mixed_input/group_sums.h"
-#include "gemm/sm90/mixed_input/launch.h"
 
-namespace paddle_tune::fp8int4 {
+namespace paddle_tune::gemm::mixed_input {
 namespace {
 
 constexpr int64_t kMostWorkspaceBytes = 64 << 20;
@@ -22,33 +20,8 @@ int64_t tokens_per_launch(const Problem& problem) {
   return std::min(problem.m, std::max<int64_t>(fitting > 256 ? fitting / 256 * 256 : fitting, 1));
 }
 
-bool needs_group_sums(const WgmmaChoice& choice, const Problem& problem) {
+bool needs_group_sums(const Choice& choice, const Problem& problem) {
   return problem.zero_points && !choice.shape().is_narrow();
-}
-
-const void* kernel_of(const WgmmaChoice& choice, const Problem& problem) {
-  switch (problem.groupsize) {
-    case 0:
-      return wgmma_kernel_for<0>(choice.tile, false);
-    case 32:
-      return wgmma_kernel_for<32>(choice.tile, problem.zero_points);
-    case 64:
-      return wgmma_kernel_for<64>(choice.tile, problem.zero_points);
-    default:
-      return wgmma_kernel_for<128>(choice.tile, problem.zero_points);
-  }
-}
-
-void launch_gemm(const WgmmaChoice& choice, const Args& args, const DeviceInfo& device,
-                 Stream stream) {
-  const WgmmaTile& tile = choice.shape();
-  const Problem& problem = args.problem;
-  WgmmaParams p = params_of(choice, args, device);
-  // A strip of 16 channels has 8 bytes for each value of K.
-  p.weight =
-      cuda::make_tensor_map({args.weight, 8, problem.k, problem.n / kAtomSize}, tile.stage_depth(),
-                            tile.channels() / kAtomSize / choice.cluster.m, false);
-  launch_wgmma(kernel_of(choice, problem), choice, p, device, stream);
 }
 
 class WgmmaFamily : public Family {
@@ -57,28 +30,32 @@ class WgmmaFamily : public Family {
   bool runs_on(const DeviceInfo& device) const override { return device.compute_capability == 90; }
 
   std::vector<Config> candidates(const Problem& problem, const DeviceInfo& device) const override {
-    return wgmma_candidates(problem, device);
+    return candidates_of(problem, device);
   }
 
   std::string why_unusable(const Config& config, const Problem& problem,
                            const DeviceInfo& device) const override {
-    return why_config_unusable(config, problem, device);
+    const std::string unknown =
+        why_unknown_field(config, {"tile_n", "tile_m", "groups_n", "groups_k", "split_k",
+                                   "cluster_n", "cluster_m", "resident"});
+    return unknown.empty() ? mixed_input::why_unusable(Choice::of(config), problem, device)
+                           : unknown;
   }
 
   Cost cost(const Config& config, const Problem& problem, const DeviceInfo& device) const override {
-    return wgmma_cost(WgmmaChoice::of(config), problem, device);
+    return cost_of(Choice::of(config), problem, device);
   }
 
   size_t workspace_bytes(const Config& config, const Problem& problem) const override {
-    if (!needs_group_sums(WgmmaChoice::of(config), problem)) return 0;
+    if (!needs_group_sums(Choice::of(config), problem)) return 0;
     return tokens_per_launch(problem) * workspace_row_bytes(problem);
   }
 
   void launch(const Config& config, const Args& args, const DeviceInfo& device,
               Stream stream) const override {
-    const WgmmaChoice choice = WgmmaChoice::of(config);
+    const Choice choice = Choice::of(config);
     const Problem& whole = args.problem;
-    if (!needs_group_sums(choice, whole)) return launch_gemm(choice, args, device, stream);
+    if (!needs_group_sums(choice, whole)) return mixed_input::launch(choice, args, device, stream);
     const int64_t step = tokens_per_launch(whole);
     for (int64_t token = 0; token < whole.m; token += step) {
       Args part = args;
@@ -87,7 +64,7 @@ class WgmmaFamily : public Family {
       part.out = static_cast<char*>(args.out) + token * whole.n * size_of(args.out_dtype);
       if (args.x_scale) part.x_scale += token;
       launch_group_sums(part, device, stream);
-      launch_gemm(choice, part, device, stream);
+      mixed_input::launch(choice, part, device, stream);
     }
   }
 };
@@ -99,4 +76,4 @@ const Family& wgmma_family() {
   return family;
 }
 
-}  // namespace paddle_tune::fp8int4
+}  // namespace paddle_tune::gemm::mixed_input

@@ -6,7 +6,7 @@
 #include "cuda/launch.h"
 #include "gemm/sm90/mixed_input/group_sums.h"
 
-namespace paddle_tune::fp8int4 {
+namespace paddle_tune::gemm::mixed_input {
 namespace {
 
 constexpr int kWarps = 4;
@@ -87,4 +87,4 @@ void launch_group_sums(const Args& args, const DeviceInfo& device, Stream stream
                       stream);
 }
 
-}  // namespace paddle_tune::fp8int4
+}  // namespace paddle_tune::gemm::mixed_input

@@ -1,4 +1,4 @@
-// Sums of x over each group of K, which the zero points multiply.
+// Sums of x over each scale group, which the zero points multiply.
 //
 // A token's row holds them as the B operand of a 16-bit GEMM. Each sum is split in a high and a low
 // part, so that it keeps at least 16 bits. For 16-bit zero points a group takes one word, of both
@@ -9,7 +9,7 @@
 #include "core/integer.h"
 #include "gemm/mixed_input.h"
 
-namespace paddle_tune::fp8int4 {
+namespace paddle_tune::gemm::mixed_input {
 
 // The groups in the 32 bytes that one wgmma takes from a row, and in the 128 of a stage.
 constexpr int groups_per_step(DType zero_points) { return zero_points == DType::kFloat32 ? 4 : 8; }
@@ -22,4 +22,4 @@ constexpr int64_t group_sums_row_bytes(int64_t k, int groupsize, DType zero_poin
 // From args.x into args.workspace.
 void launch_group_sums(const Args& args, const DeviceInfo& device, Stream stream);
 
-}  // namespace paddle_tune::fp8int4
+}  // namespace paddle_tune::gemm::mixed_input

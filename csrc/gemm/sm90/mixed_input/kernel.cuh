@@ -1,43 +1,68 @@
-// The Hopper fp8 x int4 kernel. The operands are swapped: weights are wgmma's A, decoded in
+// The Hopper mixed-input kernel. The operands are swapped: weights are wgmma's A, decoded in
 // registers, and tokens are its columns, so a tile can be as narrow as 8 tokens.
 //
-//                    tokens                 a stage: x [tokens, depth], weights [channels, depth]
+//                    tokens                 a stage: x [tokens, K], weights [channels, K]
 //              +----------------+
 //   channels   | warpgroup 0    |           producer warp  --TMA-->  ring of stages  -->  consumers
 //              +----------------+                          <------ empty barriers -------
 //              | warpgroup 1 .. |
-//              +----------------+           x groups_k sets of warpgroups, taking stages in turn
+//              +----------------+           x warpgroups_k sets of them, taking stages in turn
 //
 // A cluster is cluster_n x cluster_m neighbouring tiles, which multicast x and weights, times
-// split_k parts of K, which meet in shared memory. Blocks that split K take one tile; the others
-// walk the raster. Barriers: the pipeline's, `started` (the previous kernel has ended, so stop
-// prefetching), the split sum's, and named ones for all consumers and for each warpgroup.
+// split_k parts of K, which meet in shared memory. CTAs that split K take one tile; the others
+// walk the raster. Every warp runs the dense scheduler for itself. Barriers: the pipeline's,
+// `started` (the previous kernel has ended, so stop prefetching), the split-K store's, and named
+// ones for all consumers and for each warpgroup.
 #pragma once
 
 #include <utility>
 
-#include "gemm/formats/int4.cuh"
+#include "gemm/scheduler/dense.cuh"
 #include "gemm/sm90/mainloop/mixed_input.cuh"
 #include "gemm/sm90/mixed_input/epilogue.cuh"
+#include "gemm/sm90/mixed_input/instances.h"
 #include "gemm/sm90/mixed_input/producer.cuh"
 
-namespace paddle_tune::fp8int4 {
+namespace paddle_tune::gemm::mixed_input {
 
 template <class S>
-__device__ __forceinline__ void consume(const Block& block, int warp) {
-  const WgmmaParams& p = block.p;
+__device__ __forceinline__ void produce(const Cta& cta) {
+  const Params& p = cta.p;
+  Producer<S> producer(cta);
+  DenseScheduler<S> scheduler(p, cta.place());
+  const auto find_work = [&] {
+    const Work found = scheduler.current();
+    return Work{cuda::uniform(found.token), cuda::uniform(found.channel), 0};
+  };
+  Work work = find_work();
+  // The first row of tiles fetches for all.
+  if (work.token < S::kTokens * p.cluster.m) producer.prefetch(work, p.k_stages.count(cta.rank_k));
+  cuda::wait_for_previous_kernel();
+  cuda::let_next_kernel_start();
+  while (true) {
+    producer.load(work, p.x, S::kTokens, p.x_bytes);
+    scheduler.advance();
+    if (!S::kPersists || scheduler.is_done()) break;
+    work = find_work();
+  }
+  producer.drain();
+}
+
+template <class S>
+__device__ __forceinline__ void consume(const Cta& cta, int warp) {
   const Consumer<S> me(warp);
-  cuda::Pipeline pipeline = block.pipeline();
-  pipeline.advance(me.group_k);
-  Epilogue<S> epilogue(block, me);
-  block.barriers().start();
+  cuda::Pipeline pipeline = cta.pipeline();
+  pipeline.advance(me.warpgroup_k);
+  Epilogue<S> epilogue(cta, me);
+  cta.barriers().start();
 #pragma unroll 1
-  for (int position = cuda::cluster_index(); position < p.raster.count(); position += p.clusters) {
-    const TileOrigin origin = block.origin<S>(position);
+  for (DenseScheduler<S> scheduler(cta.p, cta.place()); !scheduler.is_done(); scheduler.advance()) {
+    const Work work = scheduler.current();
     Totals<S> totals;
-    epilogue.fetch_vectors(origin);
-    multiply_tile<S>(block, me, pipeline, totals);
-    epilogue.store(totals, origin);
+    epilogue.fetch_vectors(work);
+    multiply_tile<S>(cta, me, pipeline, me.warpgroup_k, totals);
+    add_zero_points<S>(cta, me, pipeline, totals);
+    epilogue.store(totals, work);
     if constexpr (!S::kPersists) break;
   }
   epilogue.finish();
@@ -45,65 +70,52 @@ __device__ __forceinline__ void consume(const Block& block, int warp) {
 
 template <class S>
 __global__ void __launch_bounds__(S::kThreads, S::kResident)
-    wgmma_kernel(const __grid_constant__ WgmmaParams p) {
+    mixed_input_kernel(const __grid_constant__ Params p) {
   extern __shared__ __align__(cuda::kTileAlignment) char shared[];
-  const Block block(p, cuda::shared_address(shared));
+  const Cta cta(p, cuda::shared_address(shared));
   const int warp = cuda::warp_index();
-  cuda::in_one_lane([&] {
-    if (warp == S::kConsumerWarps) {
-      cuda::prefetch_map(p.weight);
-      cuda::prefetch_map(p.x);
-      if constexpr (S::kGroupsize > 0) cuda::prefetch_map(p.scale);
-      if constexpr (S::kInlineZeros) cuda::prefetch_map(p.zero_points);
-      block.barriers().init_others();
-    } else if (warp < S::kConsumerWarps) {
-      block.pipeline().init(warp, S::kConsumerWarps, 1, S::kConsumerWarps / S::kGroupsK);
-    }
-  });
-  if (S::kInlineZeros && warp == S::kConsumerWarps - 1) {
-    const float ones = __uint_as_float(kFourOnes);
-    for (int at = 16 * cuda::lane_index(); at < kOnesBytes; at += 16 * cuda::kWarpSize) {
-      cuda::store_shared(block.shared + p.shared.ones + at, float4{ones, ones, ones, ones});
-    }
-    cuda::expose_stores_to_tma();
-  }
-  cuda::synchronize_after_init(p.cluster.blocks());
+  set_up<S>(cta, warp);
+  cuda::synchronize_after_init(p.cluster.size());
 
   if (warp >= S::kConsumerWarps) {
     if constexpr (S::kMovesRegisters) cuda::shrink_registers<S::kProducerRegisters>();
-    if (warp == S::kConsumerWarps) produce<S>(block);
+    if (warp == S::kConsumerWarps) produce<S>(cta);
     cuda::wait_for_previous_kernel();
     cuda::let_next_kernel_start();
-    if (block.meets_before_split_sum()) cuda::relaxed_cluster_barrier();
+    if (cta.meets_before_split_k()) cuda::relaxed_cluster_barrier();
   } else {
     if constexpr (S::kMovesRegisters) cuda::grow_registers<S::kConsumerRegisters>();
-    consume<S>(block, warp);
+    consume<S>(cta, warp);
   }
 }
 
-template <int kGroupsize, int kIndex>
-const void* wgmma_instance(bool zero_points) {
-  constexpr WgmmaTile kTile = kWgmmaTiles[kIndex];
-  if constexpr (kTile.serves(kGroupsize, false)) {
-    if constexpr (kGroupsize > 0 && kTile.is_narrow() && kTile.serves(kGroupsize, true)) {
-      if (zero_points)
-        return reinterpret_cast<void*>(wgmma_kernel<Shape<kIndex, kGroupsize, true, PackedInt4>>);
+// Narrow tiles have a second kernel for zero points.
+template <class Weights, int kGroupsize, int kIndex>
+const void* instance(bool zero_points) {
+  constexpr Tile kTile = kTiles[kIndex];
+  if constexpr (Weights::has_tile(kTile) && kTile.serves(kGroupsize, false)) {
+    if (!zero_points || !kTile.is_narrow()) {
+      return reinterpret_cast<void*>(mixed_input_kernel<Shape<kIndex, Weights, kGroupsize, false>>);
     }
-    return reinterpret_cast<void*>(wgmma_kernel<Shape<kIndex, kGroupsize, false, PackedInt4>>);
+    if constexpr (kGroupsize > 0 && kTile.is_narrow() && kTile.serves(kGroupsize, true)) {
+      return reinterpret_cast<void*>(mixed_input_kernel<Shape<kIndex, Weights, kGroupsize, true>>);
+    }
   }
   return nullptr;
 }
 
-template <int kGroupsize, int... kIndices>
-const void* wgmma_instance(int tile, bool zero_points, std::integer_sequence<int, kIndices...>) {
-  constexpr const void* (*kInstances[])(bool) = {wgmma_instance<kGroupsize, kIndices>...};
-  return kInstances[tile](zero_points);
+template <class Weights, int kGroupsize, int... kIndices>
+constexpr auto kernel_finder(std::integer_sequence<int, kIndices...>) {
+  return +[](int tile, bool zero_points) {
+    constexpr const void* (*kInstances[])(bool) = {instance<Weights, kGroupsize, kIndices>...};
+    return kInstances[tile](zero_points);
+  };
 }
 
-template <int kGroupsize>
-const void* wgmma_kernel_for(int tile, bool zero_points) {
-  return wgmma_instance<kGroupsize>(tile, zero_points,
-                                    std::make_integer_sequence<int, kWgmmaTileCount>{});
+template <class Weights, int kGroupsize>
+constexpr Instances instances_of() {
+  return {kernel_finder<Weights, kGroupsize>(std::make_integer_sequence<int, kTileCount>{}),
+          Weights::weight_map, Weights::kDivisor, Weights::kNeedsPromotion, Weights::kMulticasts};
 }
 
-}  // namespace paddle_tune::fp8int4
+}  // namespace paddle_tune::gemm::mixed_input

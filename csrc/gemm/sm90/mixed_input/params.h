@@ -1,12 +1,12 @@
-// The one parameter of the Hopper kernel.
+// The one parameter of the mixed-input kernel.
 #pragma once
 
 #include <cuda.h>
 
-#include "cuda/tiling.h"
-#include "gemm/output.h"
+#include "gemm/epilogue/output.h"
+#include "gemm/sm90/plan.h"
 
-namespace paddle_tune::fp8int4 {
+namespace paddle_tune::gemm::mixed_input {
 
 constexpr int kOnesBytes = 64 * 32;
 
@@ -15,29 +15,27 @@ constexpr int kOnesBytes = 64 * 32;
 struct SharedLayout {
   int stage_bytes;
   int scale_bytes;  // The room for one stage's group scales.
-  int results;      // Staging boxes, or the buffer of a split sum; 0 if that reuses the stages.
+  int results;      // Staging boxes, or the split-K buffer; 0 if that reuses the stages.
   int vectors;      // The tile's channel scales, bias and token scales.
   int ones;         // An operand of e4m3 ones, where x is summed in the main loop.
   int barriers;
   int total;
 };
 
-struct WgmmaParams {
-  CUtensorMap x, weight, scale, zero_points, group_sums, out;
-  Output output;
-  SharedLayout shared;
-  cuda::Raster raster;  // Of clusters: each takes cluster_m by cluster_n tiles.
-  cuda::ClusterShape cluster;
-  int split_run;
-  int clusters;  // In the grid.
-  int stages;
-  int x_bytes;                // Those of a stage that are loaded.
-  cuda::Shares depth_stages;  // K, in stages.
-  cuda::Shares zero_stages;   // Those that follow them in a wide tile: see group_sums.h.
-  int stages_per_promotion;   // Per channel only.
-  cuda::Prefetch prefetch;
-  bool weights_read_once;
-  bool weights_are_unsigned;  // For formats that have the choice.
+// Per channel: how many stages a run of wgmmas takes before it is promoted, and how many runs pass
+// before the accumulator starts from zero. See mainloop/channel_scales.cuh.
+struct Promotion {
+  int stages, runs;
 };
 
-}  // namespace paddle_tune::fp8int4
+struct Params : KernelPlan {
+  Output output;
+  SharedLayout shared;
+  int x_bytes;               // Those of a stage that are loaded.
+  cuda::Shares zero_stages;  // Those that follow K's in a wide tile: see group_sums.h.
+  Promotion promotion;
+  bool weights_are_unsigned;
+  CUtensorMap x, weight, scale, zero_points, group_sums, out;
+};
+
+}  // namespace paddle_tune::gemm::mixed_input

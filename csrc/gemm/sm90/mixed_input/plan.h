@@ -1,50 +1,46 @@
-// A config of the Hopper kernel, and all that it implies for a problem on a card.
+// A config of the mixed-input kernel, and all that it implies for a problem on a card.
 #pragma once
 
 #include <string>
 
+#include "gemm/sm90/mixed_input/instances.h"
 #include "gemm/sm90/mixed_input/params.h"
-#include "gemm/sm90/mixed_input/tiles.h"
 
-namespace paddle_tune::fp8int4 {
+namespace paddle_tune::gemm::mixed_input {
 
-struct WgmmaChoice {
-  int tile = -1;  // In kWgmmaTiles.
-  cuda::ClusterShape cluster;
-  int resident = 1;  // The blocks that share a multiprocessor's shared memory.
-
-  static WgmmaChoice of(const Config& config);
+struct Choice : Launch {
+  static Choice of(const Config& config);
   Config config() const;
 
-  const WgmmaTile& shape() const { return kWgmmaTiles[tile]; }
-  bool splits() const { return cluster.k > 1 || shape().groups_k > 1; }
+  const Tile& shape() const { return kTiles[tile]; }
+  bool splits() const { return cluster.k > 1 || shape().warpgroups_k > 1; }
+  int k_stages(const Problem& problem) const {
+    return ceil_div(problem.x_row_bytes(), shape().stage_k());
+  }
+  cuda::Raster raster(const Problem& problem, const DeviceInfo& device) const;
 };
 
-struct WgmmaPlan {
-  SharedLayout shared;
-  cuda::Raster raster;
-  int stages;
-  int depth_stages;
-  int clusters;
-};
-
-// The values of K that wgmma may sum between promotions. Its truncation hurts most when all
-// products have one sign: the error is then about 7e-4 at 256, 2.5e-3 at 512 and 8e-3 at 1024. On
-// zero-mean data it is about 1e-3 even at 8192.
-constexpr int promotion_depth(const Problem& problem, DType out_dtype) {
+// The values of K that wgmma may sum before a promotion. Its truncation hurts most when all
+// products have one sign: the error is then about 7e-4 at 256, 2.5e-3 at 512 and 8e-3 at 1024.
+constexpr int promotion_k(const Problem& problem, DType out_dtype) {
   return problem.fast_accum ? 8192 : out_dtype == DType::kFloat16 ? 256 : 384;
 }
 
+// The values of K after which wgmma's accumulator must start from zero. Once an outlier channel of
+// x has entered it, every later product is truncated at the outlier's scale, which costs up to
+// 5e-5 times the square root of their number.
+constexpr int restart_k(DType out_dtype) { return out_dtype == DType::kFloat16 ? 256 : 2304; }
+
 // Empty if the choice can run the problem at any M.
-std::string why_unusable(const WgmmaChoice& choice, const Problem& problem,
-                         const DeviceInfo& device);
-// Likewise, and if the config has no other fields.
-std::string why_config_unusable(const Config& config, const Problem& problem,
-                                const DeviceInfo& device);
+std::string why_unusable(const Choice& choice, const Problem& problem, const DeviceInfo& device);
+
+// Returns the number of stages, which is too small if the tile does not fit.
+int lay_out(const Choice& choice, const Problem& problem, const DeviceInfo& device,
+            SharedLayout& shared);
 
 // The stages that follow those of K, to add zero points of this dtype.
-int zero_stages(const WgmmaChoice& choice, const Problem& problem, DType zero_points);
+int zero_stages(const Choice& choice, const Problem& problem, DType zero_points);
 
-WgmmaPlan plan_of(const WgmmaChoice& choice, const Problem& problem, const DeviceInfo& device);
+void launch(const Choice& choice, const Args& args, const DeviceInfo& device, Stream stream);
 
-}  // namespace paddle_tune::fp8int4
+}  // namespace paddle_tune::gemm::mixed_input

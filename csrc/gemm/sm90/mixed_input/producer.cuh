@@ -1,95 +1,102 @@
-// The Hopper kernel's loads, all from one warp. Its loop stays in the uniform registers, since each
-// of its instructions takes a turn from the consumers that decode beside it.
+// The mixed-input kernel's loads, all from one warp. Its loop stays in the uniform registers, since
+// each of its instructions takes an issue slot from the consumers that decode beside it.
 #pragma once
 
 #include "gemm/sm90/mixed_input/cta.cuh"
 
-namespace paddle_tune::fp8int4 {
+namespace paddle_tune::gemm::mixed_input {
 
 template <class S>
-__device__ __forceinline__ void prefetch_weights(const Block& block, TileOrigin origin) {
-  const WgmmaParams& p = block.p;
-  if (origin.token >= S::kTokens * p.cluster.m) return;  // The first row of tiles fetches for all.
-  const int first = p.depth_stages.first(block.rank_k), count = p.depth_stages.count(block.rank_k);
-  cuda::prefetch_until(block.barriers().started(), count, p.prefetch, [&](int i) {
-    const int stage = first + i;
-    const cuda::Coordinates groups{origin.channel, stage * S::kStageGroups};
-    S::Weights::template for_each_box<S>(
-        block, stage, origin.channel,
-        [&](int, cuda::Coordinates at) { cuda::prefetch_box(p.weight, at); });
-    if constexpr (S::kGroupsize > 0) cuda::prefetch_box(p.scale, groups);
-    if constexpr (S::kInlineZeros) cuda::prefetch_box(p.zero_points, groups);
-  });
-}
+class Producer {
+ public:
+  __device__ explicit Producer(const Cta& cta)
+      : cta_(cta),
+        p_(cta.p),
+        pipeline_(cta.pipeline()),
+        x_ctas_(cta.ctas_along_n()),
+        weight_ctas_(cta.ctas_along_m()),
+        first_(S::kCanSplit ? p_.k_stages.first(cta.rank_k) : 0),
+        end_(S::kCanSplit ? p_.k_stages.first(cta.rank_k + 1) : p_.k_stages.each),
+        row_of_scales_(S::kChannels * size_of(p_.output.scale_dtype)) {}
 
-template <class S>
-__device__ __forceinline__ void produce(const Block& block) {
-  const WgmmaParams& p = block.p;
-  const int slice_token = block.slice_along_n(S::kTokens);
-  const uint16_t x_blocks = block.blocks_along_n(), weight_blocks = block.blocks_along_m();
-  const int first = S::kCanSplit ? p.depth_stages.first(block.rank_k) : 0;
-  const int end = S::kCanSplit ? p.depth_stages.first(block.rank_k + 1) : p.depth_stages.each;
-  const int row_of_scales = S::kChannels * size_of(p.output.scale_dtype);
-  const int stage_bytes =
-      p.x_bytes + S::kWeightBytes + (S::kInlineZeros ? 2 : 1) * S::kStageGroups * row_of_scales;
-  const int x_offset = slice_token * cuda::kSwizzleBytes;
-  const auto eviction = p.weights_read_once ? cuda::Eviction::kFirst : cuda::Eviction::kNormal;
-  cuda::Pipeline pipeline = block.pipeline();
-  int position = cuda::cluster_index();
-  const auto find_origin = [&] {
-    const TileOrigin found = block.origin<S>(position);
-    return TileOrigin{cuda::uniform(found.token), cuda::uniform(found.channel)};
-  };
-  TileOrigin origin = find_origin();
+  // Brings up to this many stages of a tile's weights into L2, until the previous kernel ends.
+  __device__ void prefetch(const Work& work, int stages) const {
+    cuda::prefetch_until(cta_.barriers().started(), stages, p_.prefetch, [&](int i) {
+      for_each_weight_box(work, first_ + i,
+                          [&](int, cuda::Coordinates at) { cuda::prefetch_box(p_.weight, at); });
+      if constexpr (S::kGroupsize > 0) cuda::prefetch_box(p_.scale, scales_at(work, first_ + i));
+      if constexpr (S::kInlineZeros)
+        cuda::prefetch_box(p_.zero_points, scales_at(work, first_ + i));
+    });
+  }
 
-  prefetch_weights<S>(block, origin);
-  cuda::wait_for_previous_kernel();
-  cuda::let_next_kernel_start();
-  while (true) {
-    const int token = origin.token + slice_token;
+  // The boxes of `x_map` are this CTA's slice of `tokens` rows, and make `x_bytes` a stage in all.
+  __device__ void load(const Work& work, const CUtensorMap& x_map, int tokens, int x_bytes) {
+    const int slice = cta_.slice_along_n(tokens);
+    const int stage_bytes =
+        x_bytes + S::kWeightBytes + (S::kInlineZeros ? 2 : 1) * S::kStageGroups * row_of_scales_;
+    const auto eviction = p_.weights_read_once ? cuda::Eviction::kFirst : cuda::Eviction::kNormal;
 #pragma unroll 1
-    for (int i = first; i < end; ++i, pipeline.advance()) {
-      const uint32_t x = block.stage(pipeline.stage()), weights = x + S::kXBytes;
-      const uint32_t scales = weights + S::kWeightBytes, full = pipeline.full();
-      pipeline.wait_until_empty();
+    for (int i = first_; i < end_; ++i, pipeline_.advance()) {
+      const uint32_t x = cta_.stage(pipeline_.stage()), weights = x + S::kXBytes;
+      const uint32_t scales = weights + S::kWeightBytes, full = pipeline_.full();
+      pipeline_.wait_until_empty();
       cuda::in_one_lane([&] {
         cuda::arrive_expecting(full, stage_bytes);
-        S::Weights::template for_each_box<S>(
-            block, i, origin.channel, [&](int offset, cuda::Coordinates at) {
-              cuda::load_box(weights + offset, p.weight, at, full, weight_blocks, eviction);
-            });
+        for_each_weight_box(work, i, [&](int offset, cuda::Coordinates at) {
+          cuda::load_box(weights + offset, p_.weight, at, full, weight_ctas_, eviction);
+        });
 #pragma unroll
-        for (int k = 0; k < S::kDepth; k += cuda::kSwizzleBytes) {
-          cuda::load_box(x + k * S::kTokens + x_offset, p.x, {i * S::kDepth + k, token}, full,
-                         x_blocks);
+        for (int k = 0; k < S::kStageK; k += cuda::kSwizzleBytes) {
+          cuda::load_box(x + k * S::kTokens + slice * cuda::kSwizzleBytes, x_map,
+                         {i * S::kStageK + k, work.token + slice}, full, x_ctas_);
         }
-        const cuda::Coordinates groups{origin.channel, i * S::kStageGroups};
-        if constexpr (S::kGroupsize > 0) cuda::load_box(scales, p.scale, groups, full);
+        if constexpr (S::kGroupsize > 0) cuda::load_box(scales, p_.scale, scales_at(work, i), full);
         if constexpr (S::kInlineZeros) {
-          cuda::load_box(scales + p.shared.scale_bytes, p.zero_points, groups, full);
+          cuda::load_box(scales + p_.shared.scale_bytes, p_.zero_points, scales_at(work, i), full);
         }
       });
     }
-    if constexpr (S::kZeroStages) {
-      const int groups = groups_per_zero_stage(p.output.scale_dtype);
-      const int zeros_end = p.zero_stages.first(block.rank_k + 1);
-#pragma unroll 1
-      for (int i = p.zero_stages.first(block.rank_k); i < zeros_end; ++i, pipeline.advance()) {
-        const uint32_t sums = block.stage(pipeline.stage()), full = pipeline.full();
-        pipeline.wait_until_empty();
-        cuda::in_one_lane([&] {
-          cuda::arrive_expecting(full, S::kXBytes + groups * row_of_scales);
-          cuda::load_box(sums + x_offset, p.group_sums, {i * cuda::kSwizzleBytes, token}, full,
-                         x_blocks);
-          cuda::load_box(sums + S::kXBytes, p.zero_points, {origin.channel, i * groups}, full);
-        });
-      }
-    }
-    position += p.clusters;
-    if (!S::kPersists || position >= p.raster.count()) break;
-    origin = find_origin();
+    if constexpr (S::kZeroStages) load_zero_stages(work);
   }
-  pipeline.drain();
-}
 
-}  // namespace paddle_tune::fp8int4
+  __device__ void drain() { pipeline_.drain(); }
+
+ private:
+  template <class Move>
+  __device__ void for_each_weight_box(const Work& work, int stage, Move move) const {
+    S::Weights::template for_each_box<S>(
+        stage, work.channel, cta_.slice_along_m(S::kChannels / kStripChannels),
+        [&](int offset, cuda::Coordinates at) { move(offset, {at.column, at.row, work.expert}); });
+  }
+
+  __device__ static cuda::Coordinates scales_at(const Work& work, int stage) {
+    return {work.channel, stage * S::kStageGroups, work.expert};
+  }
+
+  __device__ void load_zero_stages(const Work& work) {
+    const int groups = groups_per_zero_stage(p_.output.scale_dtype);
+    const int slice = cta_.slice_along_n(S::kTokens), end = p_.zero_stages.first(cta_.rank_k + 1);
+#pragma unroll 1
+    for (int i = p_.zero_stages.first(cta_.rank_k); i < end; ++i, pipeline_.advance()) {
+      const uint32_t sums = cta_.stage(pipeline_.stage()), full = pipeline_.full();
+      pipeline_.wait_until_empty();
+      cuda::in_one_lane([&] {
+        cuda::arrive_expecting(full, S::kXBytes + groups * row_of_scales_);
+        cuda::load_box(sums + slice * cuda::kSwizzleBytes, p_.group_sums,
+                       {i * cuda::kSwizzleBytes, work.token + slice}, full, x_ctas_);
+        cuda::load_box(sums + S::kXBytes, p_.zero_points, {work.channel, i * groups, work.expert},
+                       full);
+      });
+    }
+  }
+
+  const Cta& cta_;
+  const Params& p_;
+  cuda::Pipeline pipeline_;
+  uint16_t x_ctas_, weight_ctas_;
+  int first_, end_;  // This CTA's stages of K.
+  int row_of_scales_;
+};
+
+}  // namespace paddle_tune::gemm::mixed_input

@@ -1,20 +1,32 @@
-// What the Hopper kernel's main loops work on: a tile's totals, and a stage of the ring.
+// What the mixed-input main loops work on: a tile's totals, and a stage of the ring.
 #pragma once
 
 #include "gemm/sm90/mixed_input/cta.cuh"
 
-namespace paddle_tune::fp8int4 {
+namespace paddle_tune::gemm::mixed_input {
 
-template <class S>
-using Totals = float[S::kBlocks][S::kSums];
+template <class S, int kSums = S::kSums>
+using Totals = float[S::kMmaTiles][kSums];
 
-template <class S>
-__device__ __forceinline__ void clear(Totals<S>& totals) {
+template <int kMmaTiles, int kSums>
+__device__ __forceinline__ void clear(float (&totals)[kMmaTiles][kSums]) {
 #pragma unroll
-  for (auto& block : totals) {
+  for (auto& mma_tile : totals) {
 #pragma unroll
-    for (float& total : block) total = 0;
+    for (float& total : mma_tile) total = 0;
   }
+}
+
+template <int kMmaTiles, int kSums>
+__device__ __forceinline__ void pin(float (&totals)[kMmaTiles][kSums]) {
+#pragma unroll
+  for (auto& mma_tile : totals) cuda::pin(mma_tile);
+}
+
+// Those of this CTA's part of K.
+template <class S>
+__device__ __forceinline__ int k_stages(const Cta& cta) {
+  return S::kCanSplit ? cta.p.k_stages.count(cta.rank_k) : cta.p.k_stages.each;
 }
 
 // One stage as a consumer warp reads it.
@@ -23,8 +35,8 @@ struct StageView {
   uint32_t base, lane_weights;
   uint64_t x;
 
-  __device__ StageView(const Block& block, const Consumer<S>& me, int stage)
-      : base(block.stage(stage)),
+  __device__ StageView(const Cta& cta, const Consumer<S>& me, int stage)
+      : base(cta.stage(stage)),
         lane_weights(base + S::kXBytes + me.weights_offset),
         x(cuda::describe_tile(base)) {}
 
@@ -35,4 +47,4 @@ struct StageView {
   __device__ uint32_t scales() const { return base + S::kXBytes + S::kWeightBytes; }
 };
 
-}  // namespace paddle_tune::fp8int4
+}  // namespace paddle_tune::gemm::mixed_input

@@ -1,48 +1,52 @@
-// The compiled instances of the Hopper kernel, and what follows from each one's shape.
+// The mixed-input kernel's compiled tiles, and what follows from each one's shape.
 #pragma once
 
 #include <algorithm>
 #include <iterator>
 
-#include "core/integer.h"
+#include "gemm/mixed_input.h"
+#include "gemm/sm90/plan.h"
 
-namespace paddle_tune::fp8int4 {
+namespace paddle_tune::gemm::mixed_input {
 
 // The scale modes that a tile is compiled for.
 enum Modes : int { kChannel = 1, kGroup128 = 2, kSmallGroups = 4, kCommon = 3, kAll = 7 };
 
-struct WgmmaTile {
-  int groups_n;  // Consumer warpgroups side by side,
-  int blocks;    // each with this many blocks of 64 channels.
+struct Tile {
+  int warpgroups_n;  // Consumer warpgroups side by side,
+  int mma_tiles;     // each with this many wgmma tiles of 64 channels.
   int tokens;
-  int groups_k;  // Sets of those warpgroups, which take the stages of K in turn.
-  int resident;  // The blocks a multiprocessor has registers for.
+  int warpgroups_k;  // Sets of those warpgroups, which take the stages of K in turn.
+  int resident;      // The CTAs that a multiprocessor has registers for.
   int modes;
 
-  constexpr int channels() const { return groups_n * blocks * 64; }
-  constexpr int consumer_warps() const { return groups_n * groups_k * 4; }
-  constexpr int sums_per_thread() const { return blocks * tokens / 2; }
+  constexpr int channels() const { return warpgroups_n * mma_tiles * 64; }
+  constexpr TileSize size() const { return {tokens, channels()}; }
+  constexpr int consumer_warps() const { return warpgroups_n * warpgroups_k * 4; }
+  constexpr int sums_per_thread() const { return mma_tiles * tokens / 2; }
 
   // Few tokens: a stage is mostly weights, and must be deep to be worth its barriers.
   constexpr bool is_narrow() const { return tokens <= 32; }
-  constexpr int stage_depth() const { return is_narrow() ? 256 : 128; }
-  constexpr int x_bytes() const { return tokens * stage_depth(); }
-  constexpr int weight_bytes() const { return channels() * stage_depth() / 2; }
+  // A stage has this many bytes of each row of x, and half as many of each channel.
+  constexpr int stage_k() const { return is_narrow() ? 256 : 128; }
+  constexpr int x_bytes() const { return tokens * stage_k(); }
+  constexpr int weight_bytes() const { return channels() * stage_k() / 2; }
 
-  // Whether a block can go on to further tiles.
-  constexpr bool persists() const { return groups_k == 1 && resident == 1; }
+  // Whether a CTA can go on to further tiles.
+  constexpr bool persists() const { return warpgroups_k == 1 && resident == 1; }
 
   // Exchanging the largest tiles' sums costs more than splitting K could gain.
   constexpr bool can_split() const { return sums_per_thread() <= 96; }
 
   // The token rows of a box that TMA stores.
   constexpr int box_tokens() const { return tokens % 64 ? tokens / 2 : 64; }
-  constexpr int boxes() const { return blocks * tokens / box_tokens(); }
+  constexpr int boxes() const { return mma_tiles * tokens / box_tokens(); }
   constexpr int box_buffers() const { return std::min(boxes(), 208 / box_tokens()); }
 
   // Large tiles need the producer's registers, which only a whole warpgroup can give away.
   constexpr bool moves_registers() const {
-    return resident == 1 && consumer_warps() > 4 && sums_per_thread() >= (groups_k > 1 ? 32 : 48);
+    return resident == 1 && consumer_warps() > 4 &&
+           sums_per_thread() >= (warpgroups_k > 1 ? 32 : 48);
   }
   constexpr int threads() const { return (consumer_warps() + (moves_registers() ? 4 : 1)) * 32; }
   constexpr int producer_registers() const {
@@ -68,8 +72,8 @@ struct WgmmaTile {
 };
 
 // clang-format off
-inline constexpr WgmmaTile kWgmmaTiles[] = {
-    // groups_n, blocks, tokens, groups_k, resident, modes
+inline constexpr Tile kTiles[] = {
+    // warpgroups_n, mma_tiles, tokens, warpgroups_k, resident, modes
     {1, 1,   8, 2, 3, kCommon}, {1, 1,   8, 4, 2, kAll},    {2, 1,   8, 1, 3, kCommon},
     {2, 1,   8, 2, 2, kAll},    {4, 1,   8, 1, 2, kCommon},
     {1, 1,  16, 2, 3, kCommon}, {1, 1,  16, 4, 2, kAll},    {2, 1,  16, 1, 3, kCommon},
@@ -87,10 +91,6 @@ inline constexpr WgmmaTile kWgmmaTiles[] = {
     {2, 1, 176, 1, 1, kCommon}, {2, 1, 208, 1, 1, kChannel},
 };
 // clang-format on
-inline constexpr int kWgmmaTileCount = std::size(kWgmmaTiles);
+inline constexpr int kTileCount = std::size(kTiles);
 
-// The kernel of a tile that serves the groupsize. Narrow tiles have a second one for zero points.
-template <int kGroupsize>
-const void* wgmma_kernel_for(int tile, bool zero_points);
-
-}  // namespace paddle_tune::fp8int4
+}  // namespace paddle_tune::gemm::mixed_input

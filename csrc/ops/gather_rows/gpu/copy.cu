@@ -4,8 +4,8 @@
 #include <algorithm>
 
 #include "cuda/launch.h"
-#include "cuda/planning.h"
 #include "cuda/ptx.cuh"
+#include "gemm/gpu/planning.h"
 #include "ops/gather_rows/problem.h"
 
 namespace paddle_tune::gather_rows {
@@ -91,7 +91,7 @@ class CopyFamily : public Family {
   std::string why_unusable(const Config& config, const Problem&, const DeviceInfo&) const override {
     if (!is_among(config.get("threads"), kThreadCounts)) return "threads must be 128, 256 or 512";
     if (!is_among(config.get("loads"), kLoadCounts)) return "loads must be 1, 2, 4 or 8";
-    return cuda::why_unknown_field(config, {"threads", "loads"});
+    return gemm::why_unknown_field(config, {"threads", "loads"});
   }
 
   // An index and then its row take a round trip each, so few loads a thread cannot fill the bus.

@@ -1,10 +1,11 @@
 // The block-scaled fp8 GEMM on the CPU.
+#include "gemm/block_scaled.h"
+
 #include "core/cpu/floats.h"
 #include "core/cpu/threads.h"
-#include "gemm/block_scaled.h"
 #include "gemm/cpu/gemm.h"
 
-namespace paddle_tune::fp8_block {
+namespace paddle_tune::gemm::block_scaled {
 namespace {
 
 static_assert(kBlock % cpu::kLargestTileM == 0, "A tile must lie within one expert's rows.");
@@ -85,4 +86,4 @@ const Family& cpu_family() {
   return family;
 }
 
-}  // namespace paddle_tune::fp8_block
+}  // namespace paddle_tune::gemm::block_scaled

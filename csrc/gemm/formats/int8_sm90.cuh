@@ -1,17 +1,20 @@
-// 8-bit weights for fp8 x int4's Hopper kernel: see PackedInt4. Against 16-bit activations they
-// take as many bytes a wgmma as int4 does against fp8, so tiles, stages and costs all carry over.
+// 8-bit weights for the Hopper mixed-input kernel: see int4_sm90.cuh. Against 16-bit x they take as
+// many bytes a wgmma as int4 does against fp8, so the same tiles and stages suit them.
 //
 // As there, lane 4*g + t has channels 2g and 2g + 1 of its warp's strip. Either layout first brings
 // two neighbours along K into bytes 0 and 2 of a word, and `widen` makes a pair of floats of them.
 #pragma once
 
-#include "gemm/formats/int8.h"
-#include "gemm/sm90/mixed_input/cta.cuh"
+#include "cuda/hopper.cuh"
+#include "cuda/launch.h"
+#include "cuda/wgmma.cuh"
+#include "gemm/fragment.cuh"
+#include "gemm/sm90/mixed_input/tiles.h"
 
-namespace paddle_tune::mixed_mm {
+namespace paddle_tune::gemm::mixed_input {
 
-using fp8int4::Block;
-using fp8int4::WgmmaParams;
+// Weights that lie as [K,N] come in boxes of this many channels, since DRAM wants long rows.
+constexpr int kBoxChannels = 128;
 
 // (bits & mask) ^ flips, in one instruction.
 __device__ __forceinline__ uint32_t mask_and_flip(uint32_t bits, uint32_t mask, uint32_t flips) {
@@ -21,9 +24,17 @@ __device__ __forceinline__ uint32_t mask_and_flip(uint32_t bits, uint32_t mask, 
 
 template <DType kDType>
 struct Int8Weights {
+  static constexpr float kDivisor = kDType == DType::kFloat16 ? 1 : 256;
   static constexpr bool kNeedsPromotion = false;  // 16-bit wgmma sums in float32.
+  static constexpr bool kTakesGroupScales = false, kMulticasts = false;
 
-  // Exact. bfloat16 gives each weight over kBFloat16Divisor.
+  static constexpr bool has_tile(const Tile& tile) {
+    // Without promotion a wide tile has registers to spare, so the in-between widths gain little.
+    const bool is_round = tile.tokens % 64 == 0 || tile.is_narrow();
+    return tile.channels() % kBoxChannels == 0 && is_round && tile.warpgroups_n == 2;
+  }
+
+  // Exact.
   __device__ static uint32_t widen(uint32_t bytes, bool is_unsigned) {
     uint32_t pair;
     if constexpr (kDType == DType::kFloat16) {
@@ -58,12 +69,17 @@ struct Int8Weights {
 
 // [K,N]. A transposing ldmatrix gives a lane both its channels at two values of K.
 template <DType kDType>
-struct RowMajor : Int8Weights<kDType> {
+struct Int8RowMajor : Int8Weights<kDType> {
+  static CUtensorMap weight_map(const Args& args, const Tile& tile, int) {
+    return cuda::make_tensor_map({args.weight, 1, args.problem.n, args.problem.k}, kBoxChannels,
+                                 tile.stage_k() / 2, true);
+  }
+
   template <class S, class Move>
-  __device__ static void for_each_box(const Block&, int stage, int channel, Move move) {
+  __device__ static void for_each_box(int stage, int channel, int, Move move) {
 #pragma unroll
     for (int first = 0; first < S::kChannels; first += kBoxChannels) {
-      move(first * S::kDepth / 2, cuda::Coordinates{channel + first, stage * S::kDepth / 2});
+      move(first * S::kStageK / 2, cuda::Coordinates{channel + first, stage * S::kStageK / 2});
     }
   }
 
@@ -73,19 +89,19 @@ struct RowMajor : Int8Weights<kDType> {
 
     __device__ static int offset(int strip) {
       const int lane = cuda::lane_index();
-      return (strip / 8 * S::kDepth / 2 + lane) * kBoxChannels + (strip % 8 ^ lane % 8) * 16;
+      return (strip / 8 * S::kStageK / 2 + lane) * kBoxChannels + (strip % 8 ^ lane % 8) * 16;
     }
 
-    __device__ void load(uint32_t lane_weights, int block, int k) {
-      static_assert(S::kBlocks <= 2);
+    __device__ void load(uint32_t lane_weights, int mma_tile, int k) {
+      static_assert(S::kMmaTiles <= 2);
       cuda::load_matrices_transposed(
-          words, (lane_weights ^ block * cuda::kWgmmaRows) + k / 2 * kBoxChannels);
+          words, (lane_weights ^ mma_tile * cuda::kWgmmaRows) + k / 2 * kBoxChannels);
     }
 
-    __device__ void decode(const WgmmaParams& p, int step, uint32_t (&a)[4]) const {
+    __device__ void decode(int step, uint32_t (&a)[4], bool is_unsigned) const {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        a[i] = RowMajor::widen(words[2 * step + i / 2] >> i % 2 * 8, p.weights_are_unsigned);
+        a[i] = Int8RowMajor::widen(words[2 * step + i / 2] >> i % 2 * 8, is_unsigned);
       }
     }
   };
@@ -94,15 +110,20 @@ struct RowMajor : Int8Weights<kDType> {
 // [N,K]. Of a channel's 16 bytes in one step, a lane needs pairs t and t + 4, which lie in two
 // words. Half the lanes read those in the other order, or their banks would conflict.
 template <DType kDType>
-struct Transposed : Int8Weights<kDType> {
+struct Int8Transposed : Int8Weights<kDType> {
+  static CUtensorMap weight_map(const Args& args, const Tile& tile, int) {
+    return cuda::make_tensor_map({args.weight, 1, args.problem.k, args.problem.n},
+                                 tile.stage_k() / 2, tile.channels(), true);
+  }
+
   template <class S, class Move>
-  __device__ static void for_each_box(const Block&, int stage, int channel, Move move) {
-    move(0, cuda::Coordinates{stage * S::kDepth / 2, channel});
+  __device__ static void for_each_box(int stage, int channel, int, Move move) {
+    move(0, cuda::Coordinates{stage * S::kStageK / 2, channel});
   }
 
   template <class S>
   struct Unit {
-    static constexpr int kRowBytes = S::kDepth / 2;
+    static constexpr int kRowBytes = S::kStageK / 2;
     uint32_t words[2][2][2];  // By step, channel and order of reading.
 
     __device__ static int swizzle(int row) {
@@ -110,30 +131,30 @@ struct Transposed : Int8Weights<kDType> {
     }
 
     __device__ static int offset(int strip) {
-      const int lane = cuda::lane_index(), row = fp8int4::lane_channel();
+      const int lane = cuda::lane_index(), row = lane_channel();
       return (16 * strip + row) * kRowBytes + swizzle(row) + lane / 16 * 8 + lane % 4 / 2 * 4;
     }
 
-    __device__ void load(uint32_t lane_weights, int block, int k) {
+    __device__ void load(uint32_t lane_weights, int mma_tile, int k) {
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         const int step = i / 4, channel = i / 2 % 2, order = i % 2;
         const int within = (k / 2 + 16 * step + 8 * order) ^ swizzle(channel);
         words[step][channel][order] = cuda::load_shared(
-            (lane_weights ^ within) + (block * cuda::kWgmmaRows + channel) * kRowBytes);
+            (lane_weights ^ within) + (mma_tile * cuda::kWgmmaRows + channel) * kRowBytes);
       }
     }
 
-    __device__ void decode(const WgmmaParams& p, int step, uint32_t (&a)[4]) const {
+    __device__ void decode(int step, uint32_t (&a)[4], bool is_unsigned) const {
       const uint32_t low_pair = 0x100 + 0x101 * (threadIdx.x % 2 * 2 + threadIdx.x / 16 % 2 * 4);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const auto& [first, second] = words[step][i % 2];
-        a[i] = Transposed::widen(cuda::pick_bytes(first, second, low_pair ^ i / 2 * 0x404),
-                                 p.weights_are_unsigned);
+        a[i] = Int8Transposed::widen(cuda::pick_bytes(first, second, low_pair ^ i / 2 * 0x404),
+                                     is_unsigned);
       }
     }
   };
 };
 
-}  // namespace paddle_tune::mixed_mm
+}  // namespace paddle_tune::gemm::mixed_input

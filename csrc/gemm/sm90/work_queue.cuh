@@ -1,17 +1,10 @@
-// Hands a block's tiles from the warp that finds them to all its other warps.
+// Hands a CTA's tiles from the warp that finds them to all its other warps.
 #pragma once
 
 #include "cuda/hopper.cuh"
-#include "gemm/sm90/block_scaled/tiles.h"
+#include "gemm/sm90/plan.h"
 
-namespace paddle_tune::fp8_block {
-
-struct alignas(16) Work {
-  int token, channel, group;
-  int16_t tokens;        // The real ones, which come first; negative once there is no more work.
-  bool shares_weights;   // Whether the cluster's blocks along M have the same expert.
-  bool is_half = false;  // Whether it has only half a tile's channels.
-};
+namespace paddle_tune::gemm {
 
 // A slot is a Work and two mbarriers: `full`, and `empty` once every reading warp is done with it.
 // Each method is for one whole warp.
@@ -34,6 +27,16 @@ class WorkQueue {
       cuda::arrive(full());
     }
     ++count_;
+  }
+
+  template <class Scheduler>
+  __device__ void push_all(Scheduler& scheduler) {
+    Work work;
+#pragma unroll 1
+    do {
+      work = scheduler.next();
+      push(work);
+    } while (work.tokens >= 0);
   }
 
   // A main loop reads this again when it ends, to spare the registers.
@@ -64,4 +67,4 @@ class WorkQueue {
   unsigned count_ = 0;
 };
 
-}  // namespace paddle_tune::fp8_block
+}  // namespace paddle_tune::gemm

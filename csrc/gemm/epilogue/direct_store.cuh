@@ -1,0 +1,95 @@
+// Writes a swapped tile's results straight from registers, in whole 32-byte sectors.
+//
+// There are two ways in which a lane's two channels lie in their strip, and each is a struct:
+//   store_chunk   takes the sums of one chunk, as the tensor cores leave them;
+//   store_tokens  takes those of two tokens, as a split-K reduction leaves them: lane % 8 is g.
+#pragma once
+
+#include "gemm/fragment.cuh"
+
+namespace paddle_tune::gemm {
+
+struct OutputTile {
+  void* data;
+  int n;
+  DType dtype;
+  int row, tokens;  // Its first row in the output, and how many from there are real.
+  int channel;
+
+  // The word of two channels.
+  __device__ uint32_t* word(int token, int within) const {
+    return static_cast<uint32_t*>(data) + (int64_t{row + token} * n + channel + within) / 2;
+  }
+  __device__ bool has(int token, int within) const {
+    return channel + within < n && token < tokens;
+  }
+
+  __device__ void store_two_tokens(int token, int within, uint32_t first, uint32_t second) const {
+    if (!has(token, within)) return;
+    uint32_t* const to = word(token, within);
+    to[0] = first;
+    if (token + 1 < tokens) to[n / 2] = second;
+  }
+};
+
+// Channels 2g and 2g + 1: weights that were decoded in registers.
+struct AdjacentChannels {
+  __device__ static void store_chunk(const OutputTile& tile, int strip, int chunk, float4 values) {
+    store(tile, chunk * kChunkTokens + lane_token(), strip * kStripChannels + lane_channel(),
+          values);
+  }
+
+  __device__ static int reduced_channel(int strip) {
+    return strip * kStripChannels + cuda::lane_index() % 8 * 2;
+  }
+
+  __device__ static void store_tokens(const OutputTile& tile, int strip, int token, float4 values) {
+    store(tile, token, reduced_channel(strip), values);
+  }
+
+ private:
+  __device__ static void store(const OutputTile& tile, int token, int channel, float4 values) {
+    tile.store_two_tokens(token, channel, cuda::pack_pair(values.x, values.z, tile.dtype),
+                          cuda::pack_pair(values.y, values.w, tile.dtype));
+  }
+};
+
+// Channels g and g + 8: weights that wgmma read from shared memory. Neighbouring lanes trade one
+// channel each, to hold adjacent ones.
+struct DistantChannels {
+  __device__ static void store_chunk(const OutputTile& tile, int strip, int chunk, float4 values) {
+    const int lane = cuda::lane_index();
+    const uint2 four =
+        trade(cuda::transpose_matrix(cuda::pack_pair(values.x, values.y, tile.dtype)),
+              cuda::transpose_matrix(cuda::pack_pair(values.z, values.w, tile.dtype)));
+    const int token = chunk * kChunkTokens + lane / 4;
+    const int channel = strip * kStripChannels + lane % 2 * 8 + lane % 4 / 2 * 4;
+    if (tile.has(token, channel)) *reinterpret_cast<uint2*>(tile.word(token, channel)) = four;
+  }
+
+  __device__ static void store_tokens(const OutputTile& tile, int strip, int token, float4 values) {
+    const int lane = cuda::lane_index();
+    const auto [first, second] = trade(cuda::pack_pair(values.x, values.y, tile.dtype),
+                                       cuda::pack_pair(values.z, values.w, tile.dtype));
+    tile.store_two_tokens(token, strip * kStripChannels + lane % 2 * 8 + lane % 8 / 2 * 2,
+                          __byte_perm(first, second, 0x5410), __byte_perm(first, second, 0x7632));
+  }
+
+ private:
+  __device__ static uint2 trade(uint32_t low, uint32_t high) {
+    const bool odd = cuda::lane_index() % 2;
+    const uint32_t other = __shfl_xor_sync(cuda::kAllLanes, odd ? low : high, 1);
+    return odd ? uint2{other, high} : uint2{low, other};
+  }
+};
+
+template <class Channels, int kSums, class Transform>
+__device__ __forceinline__ void store_directly(const OutputTile& tile, int strip,
+                                               const float (&totals)[kSums], Transform transform) {
+#pragma unroll
+  for (int chunk = 0; chunk < kSums / 4; ++chunk) {
+    Channels::store_chunk(tile, strip, chunk, transform(cuda::chunk_of(totals, chunk)));
+  }
+}
+
+}  // namespace paddle_tune::gemm
