@@ -8,12 +8,19 @@ from paddle_tune.models.sharding import Split, Weight
 def attention_weights(fields: Fields, hidden: int) -> list[Weight]:
     heads = fields.size("num_attention_heads", "n_head", "n_heads", "num_heads")
     if fields.find("kv_lora_rank", "qk_nope_head_dim") and fields.get("use_mla") is not False:
-        return _latent(fields, hidden, heads) + _sparse_indexer(fields, hidden)
-    return _grouped_query(fields, hidden, heads) + _gated_delta_net(fields, hidden)
+        full = _latent(fields, hidden, heads) + _latent_indexer(fields, hidden)
+    else:
+        full = _with_indexer(fields, hidden, *_grouped_query(fields, hidden, heads))
+    linear = _gated_delta_net(fields, hidden) + _kimi_delta(fields, hidden)
+    return full + linear + _short_convolution(fields, hidden)
 
 
 def _query_heads(heads: int, width: int) -> Split:
     return Split(heads, "attention heads", width)
+
+
+def _whole(width: int) -> Split:
+    return Split(1, "channels", width, "replicate")
 
 
 def _grouped_query(fields: Fields, hidden: int, heads: int) -> list[Weight]:
@@ -64,7 +71,7 @@ def _latent(fields: Fields, hidden: int, heads: int) -> list[Weight]:
     ]
 
 
-def _sparse_indexer(fields: Fields, hidden: int) -> list[Weight]:
+def _latent_indexer(fields: Fields, hidden: int) -> list[Weight]:
     """DeepSeek V3.2's token selector, which every rank holds whole."""
     if not fields.find("index_n_heads"):
         return []
@@ -72,7 +79,29 @@ def _sparse_indexer(fields: Fields, hidden: int) -> list[Weight]:
     return [
         Weight("indexer.wq_b", heads * head_dim, fields.size("q_lora_rank")),
         Weight("indexer.wk", head_dim, hidden),
+        Weight("indexer.weights_proj", heads, hidden, "router"),
     ]
+
+
+def _with_indexer(fields: Fields, hidden: int, qkv: Weight, output: Weight) -> list[Weight]:
+    """Adds the token selectors of sparse grouped-query attention."""
+    if fields.find("indexer_n_heads"):  # Qwen4's, which every rank holds whole.
+        heads = fields.size("indexer_n_heads") + fields.size("indexer_kv_heads", default=1)
+        width = heads * fields.size("indexer_head_dim")
+        return [qkv, output, Weight("indexer.index_qk_proj", width, hidden)]
+
+    # MiniMax-M3's sparse layers fuse their index queries and one index key with Q, K and V.
+    sparse = [bool(it) for it in fields.numbers("sparse_attention_config.sparse_attention_freq")]
+    if isinstance(types := fields.get("layer_types"), list):
+        sparse = [it != "full_attention" for it in types]
+    index_heads = ("sparse_attention_config.sparse_num_index_heads", "index_n_heads")
+    if not any(sparse) or not fields.find(*index_heads):
+        return [qkv, output]
+    width = fields.size("sparse_attention_config.sparse_index_dim", "index_head_dim")
+    queries = Split(fields.size(*index_heads), "index heads", width, "replicate")
+    assert isinstance(qkv.n, tuple)
+    fused = Weight("sparse_qkv_proj", (*qkv.n, queries, _whole(width)), hidden)
+    return [fused, output] if all(sparse) else [qkv, fused, output]
 
 
 def _gated_delta_net(fields: Fields, hidden: int) -> list[Weight]:
@@ -89,5 +118,35 @@ def _gated_delta_net(fields: Fields, hidden: int) -> list[Weight]:
     )
     return [
         Weight("linear_attn.in_proj_qkvz", (keys, keys, values, values), hidden),
+        Weight("linear_attn.in_proj_ba", (values._replace(width=1),) * 2, hidden),
         Weight("linear_attn.out_proj", hidden, (values,)),
+    ]
+
+
+def _kimi_delta(fields: Fields, hidden: int) -> list[Weight]:
+    """Kimi Linear's linear attention. Servers fuse none of it, and hold the low ranks whole."""
+    if fields.family != "kimi_linear":
+        return []
+    count = fields.size("linear_attn_config.num_heads", "linear_num_heads")
+    width = fields.size("linear_attn_config.head_dim", "linear_head_dim")
+    heads = Split(count, "linear-attention heads", width)
+    return [
+        *(Weight(f"linear_attn.{role}_proj", (heads,), hidden) for role in "qkv"),
+        Weight("linear_attn.b_proj", (heads._replace(width=1),), hidden),
+        *(Weight(f"linear_attn.{gate}_a_proj", width, hidden) for gate in "fg"),
+        *(Weight(f"linear_attn.{gate}_b_proj", (heads,), width) for gate in "fg"),
+        Weight("linear_attn.o_proj", hidden, (heads,)),
+    ]
+
+
+def _short_convolution(fields: Fields, hidden: int) -> list[Weight]:
+    """What LFM2 has in place of attention in most layers."""
+    types, attending = fields.get("layer_types"), fields.numbers("full_attn_idxs")
+    used = "conv" in types if isinstance(types, list) else 0 < len(attending) < fields.layer_count()
+    if not used or not fields.find("conv_L_cache"):
+        return []
+    channels = Split(hidden, "convolution channels")
+    return [
+        Weight("conv.in_proj", (channels,) * 3, hidden),
+        Weight("conv.out_proj", hidden, (channels,)),
     ]

@@ -18,6 +18,8 @@ def has_bias(fields: Fields, layer: str) -> bool:
     everywhere = stated(
         "use_bias", "add_bias_linear", "bias", otherwise=fields.family in _BIASED_THROUGHOUT
     )
+    if fields.family == "gpt_oss" and layer.startswith(("experts.", "router")):
+        return True
     generation = fields.family.partition("_")[0]
     if layer in _INPUTS:
         usual = everywhere or generation in _BIASED_INPUTS

@@ -1,12 +1,13 @@
 """The MLPs: dense, shared experts, routed experts and their router."""
 
-from paddle_tune.errors import InputError
+from paddle_tune.errors import InputError, excerpt
 from paddle_tune.models.fields import Fields
 from paddle_tune.models.sharding import Split, Weight
 
 SHARED_PREFIX = "shared_experts."
 
 _WIDTH = ("intermediate_size", "ffn_hidden_size", "n_inner", "ffn_dim")
+_DENSE_WIDTH = ("intermediate_size_mlp", "dense_intermediate_size")
 _EXPERT_COUNT = ("num_experts", "n_routed_experts", "moe_num_experts", "num_local_experts")
 _EXPERT_WIDTH = ("moe_intermediate_size", "expert_intermediate_size", "moe_ffn_hidden_size")
 _SHARED_COUNT = (
@@ -24,6 +25,7 @@ _LEADING_DENSE = ("first_k_dense_replace", "moe_layer_start_index", "num_dense_l
 _EXPERT_INTERVAL = ("moe_layer_interval", "decoder_sparse_step", "interleave_moe_layer_step")
 _GPT_FAMILIES = ("gpt2", "bloom", "falcon", "mpt")  # No gate, and 4 x hidden unless stated.
 _MOST_EXPERT_SIZES = 64
+_LARGEST_MULTIPLIER = 100
 
 
 def feed_forward_weights(fields: Fields, hidden: int) -> list[Weight]:
@@ -68,15 +70,28 @@ def _is_gated(fields: Fields) -> bool:
 
 
 def _dense_width(fields: Fields, hidden: int) -> int:
-    if fields.find("intermediate_size_mlp"):  # Llama 4's intermediate_size is its experts'.
-        return fields.size("intermediate_size_mlp")
+    if fields.find(*_DENSE_WIDTH):  # intermediate_size is then the experts'.
+        return fields.size(*_DENSE_WIDTH)
+    if fields.family == "lfm2":
+        return _lfm2_width(fields)
     if fields.family == "qwen":  # The first Qwen counts gate and up together.
         return max(fields.size(*_WIDTH) // 2, 1)
     return fields.size(*_WIDTH, default=4 * hidden if _is_gpt_style(fields) else None)
 
 
-def _layer_count(fields: Fields) -> int:
-    return fields.size("num_hidden_layers", "num_layers", "n_layer", default=0)
+def _lfm2_width(fields: Fields) -> int:
+    """Its file states the width of an MLP without a gate that has as many weights."""
+    width = fields.size("block_ff_dim", *_WIDTH)
+    if fields.get("block_auto_adjust_ff_dim") is False:
+        return width
+    multiplier = fields.get("block_ffn_dim_multiplier") or 1
+    if type(multiplier) not in (int, float) or not 0 < multiplier < _LARGEST_MULTIPLIER:
+        raise InputError(
+            f"{fields.path}: block_ffn_dim_multiplier is {excerpt(multiplier)}, "
+            f"but must be a number between 0 and {_LARGEST_MULTIPLIER}"
+        )
+    width = max(int(multiplier * (2 * width // 3)), 1)
+    return width + -width % fields.size("block_multiple_of", default=256)
 
 
 def _expert_groups(fields: Fields) -> list[tuple[int, int]]:
@@ -84,7 +99,7 @@ def _expert_groups(fields: Fields) -> list[tuple[int, int]]:
     counts, widths = fields.numbers(*_EXPERT_COUNT), fields.numbers(*_EXPERT_WIDTH)
     if not counts and any(widths):
         raise fields.missing(*_EXPERT_COUNT)
-    all_dense = 0 < _layer_count(fields) <= min(fields.numbers(*_LEADING_DENSE), default=0)
+    all_dense = 0 < fields.layer_count() <= min(fields.numbers(*_LEADING_DENSE), default=0)
     if max(counts, default=0) <= 1 or all_dense:
         return []
     if not any(widths):
@@ -124,7 +139,7 @@ def _has_dense_layers(fields: Fields) -> bool:
     """Whether any layer of a model with experts has an ordinary MLP."""
     if isinstance(types := fields.get("mlp_layer_types"), list):
         return "dense" in types
-    layers = _layer_count(fields)
+    layers = fields.layer_count()
     last_with_experts = max(fields.numbers("moe_layer_end_index", least=-1), default=-1)
     return (
         any(fields.numbers(*_LEADING_DENSE))

@@ -12,6 +12,9 @@ LARGEST_CONFIG = 8 * files.MEBIBYTE
 # Where multimodal models keep their language model, outermost first.
 _NESTS = ("thinker_config", "llm_config", "language_config", "text_config")
 
+# Sections that hold a few sizes of their own, which are read as "section.key".
+_SECTIONS = ("linear_attn_config", "sparse_attention_config")
+
 # What a family's code assumes and its published files leave out.
 _UNSTATED: dict[str, dict[str, Any]] = {
     "gemma3_text": {
@@ -20,10 +23,13 @@ _UNSTATED: dict[str, dict[str, Any]] = {
         "head_dim": 256,
         "vocab_size": 262208,
     },
+    "kimi_linear": {"first_k_dense_replace": 1},
     "llama4_text": {"num_shared_experts": 1},
     "qwen3_next": {"attn_output_gate": True},
     "qwen3_5_text": {"attn_output_gate": True},
     "qwen3_5_moe_text": {"attn_output_gate": True},
+    "qwen4_text": {"attn_output_gate": True},
+    "qwen4_moe_text": {"attn_output_gate": True},
 }
 
 
@@ -40,6 +46,9 @@ class Fields:
         for nest in _NESTS:
             if isinstance(values.get(nest), dict):
                 values |= _without_nulls(values[nest])
+        for section in _SECTIONS:
+            if isinstance(inner := values.get(section), dict):
+                values |= {f"{section}.{key}": it for key, it in _without_nulls(inner).items()}
         self.family = str(values.get("model_type", ""))
         self._values = _UNSTATED.get(self.family, {}) | values
 
@@ -68,6 +77,10 @@ class Fields:
         value = self._values[name]
         items = value if isinstance(value, list) else [value]
         return [self._number(name, item, least) for item in items]
+
+    def layer_count(self) -> int:
+        """0 if the file does not say."""
+        return self.size("num_hidden_layers", "num_layers", "n_layer", default=0)
 
     def missing(self, name: str, *other_names: str) -> InputError:
         others = f" (or {', '.join(other_names)})" if other_names else ""

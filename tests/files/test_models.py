@@ -1,14 +1,16 @@
 import json
 
 import pytest
-from command_line import ROOT, SPELLINGS, TINY_MODEL, refusal, run, write_json
+from command_line import ROOT, SAMPLE, SPELLINGS, TINY_MODEL, refusal, run, write_json
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from paddle_tune.errors import InputError
 from paddle_tune.models import load_model
+from paddle_tune.tuning.startup import ensure_tuned
 
 PUBLISHED = ROOT.parent / "shared" / "models"
+NEWER = ROOT.parent / "shared" / "more-models"
 
 # Each family's own keys on a small model, and its shapes at tp=2, worked out by hand.
 ATTENTION = "64x64 64x32"
@@ -49,7 +51,18 @@ FAMILIES = {
         QWEN_MOE
         | {"model_type": "qwen3_next", "linear_num_key_heads": 2, "linear_key_head_dim": 16}
         | {"linear_num_value_heads": 4, "linear_value_head_dim": 64},
-        f"96x64 64x32 288x64 64x128 {EXPERTS}",
+        f"96x64 64x32 288x64 4x64 64x128 {EXPERTS}",
+    ),
+    "minimax m3": (
+        {"num_local_experts": 16, "intermediate_size": 160, "dense_intermediate_size": 96}
+        | {"moe_layer_freq": [0, 1], "layer_types": ["full_attention", "indexed_attention"]}
+        | {"index_n_heads": 2, "index_head_dim": 48},
+        f"64x64 160x64 64x32 {MLP} {EXPERTS}",
+    ),
+    "lfm2": (
+        {"model_type": "lfm2", "block_ff_dim": 200, "block_multiple_of": 80, "conv_L_cache": 3}
+        | {"block_ffn_dim_multiplier": 1.0, "layer_types": ["conv", "full_attention"]},
+        f"{ATTENTION} 96x64 160x64 64x80",
     ),
     "ernie moe": (
         ERNIE_MOE | {"moe_num_shared_experts": 2, "moe_layer_end_index": -1},
@@ -128,6 +141,49 @@ def test_published_models():
                 "num_experts": max(row["experts"] for row in rows),
                 "lm_head": pairs["lm_head"][0],
             }, (name, tp)
+
+
+@pytest.mark.skipif(not NEWER.is_dir(), reason="the published configs are not here")
+@pytest.mark.parametrize(
+    ("name", "present", "absent"),
+    [
+        ("MiniMax-M3", "24576x6144 6144x12288 9216x6144 9856x6144", ""),
+        ("Qwen3-Next-80B", "64x2048", ""),
+        ("qwen4_text", "9216x2048 4352x2048 320x8192", "5120x2048"),
+        ("lfm2", "16384x2560 2560x8192", "2560x12288"),
+        ("kimi_linear", "4096x2304 4096x128", ""),
+        ("Kimi-K2.5", "384:4096x7168", ""),
+        ("gpt-oss-20b", "32:5760x2880", ""),
+    ],
+)
+def test_newer_published_models(name, present, absent):
+    status, out, err = run("shapes", "--model", NEWER / name, "--json")
+    listed = summary(json.loads(out)).split()
+    assert (status, err) == (0, "")
+    assert set(present.split()) <= set(listed) and absent not in listed
+
+
+@pytest.mark.parametrize("naming", [{"model_type": "novel"}, {"architectures": ["novel"]}])
+def test_an_unchecked_family_is_called_a_guess(model, naming, capsys):
+    load_model(model(model_type="llama"))
+    assert capsys.readouterr().err == ""
+    load_model(model(**naming))
+    err = capsys.readouterr().err
+    assert err.startswith("the shapes are a guess") and "'novel'" in err
+
+
+def test_everything_that_takes_a_model_passes_the_guess_on(model, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    path = model(model_type="novel", **QWEN_MOE)
+    for words in (
+        ["shapes"],
+        ["deepgemm-config"],
+        ["verify", SAMPLE],
+        *([command, "--dry-run"] for command in ("fp8int4", "grouped", "pretune")),
+    ):
+        assert run(*words, "--model", path).err.count("are a guess") == 1, words
+    ensure_tuned(path, budget=0, device="cpu")
+    assert "are a guess" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("family", FAMILIES)
