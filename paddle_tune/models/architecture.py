@@ -37,7 +37,7 @@ def load_model(path: StrPath) -> Model:
     fields = Fields(path)
     model = _derive(fields)
     for doubt in doubts(fields, model):
-        print(doubt, file=sys.stderr)
+        print(doubt if doubt.isprintable() else ascii(doubt)[1:-1], file=sys.stderr)
     return model
 
 

@@ -9,6 +9,7 @@ from command_line import ROOT
 PYTHON_LAYERS = [
     "_core __version__ errors binding",
     "store",
+    "checkpoint",
     "models runtime report",
     "tuning",
     "heuristic release sweeping ops",
