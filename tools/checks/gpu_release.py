@@ -18,7 +18,7 @@ from typing import NamedTuple
 CHECKOUT = Path(__file__).resolve().parents[2]
 GPU_TESTS = CHECKOUT / "tests" / "gpu"
 STEP_SECONDS = 420  # A wrong barrier hangs.
-SHOWN_LINES = 70
+SHOWN_LINES = 110
 
 Command = list[object]
 

@@ -1,36 +1,52 @@
 """Has the peers compile their kernels in parallel, into their own caches on disk.
 
-One after another, at seconds a kernel, that would take longer than all the timing.
+One after another, at seconds a kernel, that would take longer than all the timing. A kernel that
+fails here is tried again, and reported, by the row that needs it.
 """
 
 import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
-from importlib.util import find_spec
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import suppress
 
-from .cases import REGIMES, Case
+import torch
 
-_PEERS = {"fp8_block": "deep_gemm", "fp8int4": "humming"}
-
-
-def _call_peers(cases: list[Case]) -> None:
-    import torch
-
-    from .running import CONTENDERS
-
-    for case in cases:
-        for peer in CONTENDERS[case.op].Trial(case).peers().values():
-            peer.call(0)
-    torch.cuda.synchronize()
-    torch.cuda.empty_cache()
+from .cases import Case
+from .trial import trial_class
 
 
-def compile_peers(cases: list[Case], jobs: int) -> None:
-    # Cases that share weights, and most of their kernels, go to one process.
-    batches: dict[object, list[Case]] = {}
-    for case in cases:
-        if case.op in _PEERS and find_spec(_PEERS[case.op]):
-            int4_key = case.n, case.k, case.variant.split("_")[0], case.m in REGIMES["prefill"]
-            batches.setdefault(int4_key if case.op == "fp8int4" else case, []).append(case)
-    if jobs > 1 and len(batches) > 1:
+def _call_deepgemm(case: Case) -> None:
+    try:
+        for contender in trial_class(case)(case).peers()["deepgemm"]().values():
+            contender.call(0)
+        torch.cuda.synchronize()
+    finally:
+        torch.cuda.empty_cache()
+
+
+def compile_deepgemm(cases: list[Case], jobs: int) -> None:
+    """It compiles only in a call, so each process holds one case's operands."""
+    cases = [case for case in cases if case.op == "fp8_block" or case.variant == "fp8"]
+    if jobs > 1 and len(cases) > 1:
         with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
-            list(pool.map(_call_peers, batches.values()))
+            for case in cases:
+                pool.submit(_call_deepgemm, case)
+
+
+def compile_humming(cases: list[Case], jobs: int) -> None:
+    """It runs its compiler as a program, so threads are enough."""
+    from . import humming_peer
+
+    distinct: dict[object, Callable[[], object]] = {}
+    for case in cases:
+        has_int4 = case.op in ("fp8int4", "fp8int4_grouped", "moe") and case.variant != "fp8"
+        if has_int4 and case.variant != "g128_zeros":
+            with suppress(Exception):
+                distinct.update(humming_peer.compile_jobs(case))
+    with ThreadPoolExecutor(jobs) as pool:
+        for job in distinct.values():
+            pool.submit(job)
+    torch.cuda.synchronize()
+
+
+COMPILERS = {"humming": compile_humming, "deepgemm": compile_deepgemm}

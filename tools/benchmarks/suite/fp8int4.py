@@ -1,8 +1,8 @@
 """The contenders of the fp8 x int4 rows."""
 
-import sys
+from collections.abc import Callable
 from functools import lru_cache
-from importlib.util import find_spec
+from itertools import chain, zip_longest
 from typing import Any
 
 import torch
@@ -11,33 +11,18 @@ from paddle_tune import _core
 from paddle_tune.store.cell import Cell
 
 from . import timing
-from .cases import REGIMES, Case
-from .timing import Contender
+from .cases import BETWEEN_VARIANTS, Case
+from .int4_weights import Int4Weights, random_weights
+from .timing import Contender, Settings
+from .trial import BaseTrial, Peers
 
-# Humming quantises the weights itself, so its output is held against the unquantised ones.
-QUANTISATION_BOUND = 0.25
-
-
-def _groupsize(case: Case) -> int:
-    return 128 if case.variant.startswith("g128") else -1
-
-
-def cell_of(case: Case) -> Cell:
-    op = _core.fp8int4_op(
-        _groupsize(case), case.variant == "g128_zeros", case.variant == "channel_fast"
-    )
-    return Cell(op, _core.bucket(case.m), case.n, case.k)
+SCREENED, FINALISTS = 32, 3  # Configs, in the search for the best at one M.
 
 
 @lru_cache(1)
-def _our_weights(n: int, k: int, groupsize: int) -> tuple[torch.Tensor, list[Any]]:
-    """Gives q [N,K], uniform over all 16 values, and copies of (packed, scale, zero points)."""
-    q = torch.randint(-8, 8, (n, k), dtype=torch.int8, device="cuda")
-    packed = torch.empty(n // 2, k, dtype=torch.int8)
-    _core.pack_int4(q.T.contiguous().cpu(), packed)
-    shape = (-(-k // groupsize), n) if groupsize > 0 else (n,)
-    scale = (0.01 + 0.02 * torch.rand(shape, device="cuda")).half()
-    return q, timing.copies_of(packed.cuda(), scale, 0.05 * torch.randn_like(scale))
+def _zero_points(weights: Int4Weights) -> list[torch.Tensor]:
+    zero_points = 0.05 * torch.randn_like(weights.scale[0])
+    return [zero_points.clone() for _ in weights.copies]
 
 
 @lru_cache(1)
@@ -45,75 +30,71 @@ def _fp8_weights(n: int, k: int) -> list[Any]:
     return timing.copies_of(timing.random_fp8(n, k))
 
 
-@lru_cache(1)
-def _humming_layer(n: int, k: int, groupsize: int) -> tuple[Any, torch.Tensor, list[Any]] | None:
-    from humming.layer import HummingLayer
-
-    weights = torch.randn(n, k, device="cuda", dtype=torch.bfloat16)
-    try:
-        layer = HummingLayer(
-            n,
-            k,
-            weight_config={"dtype": "int4", "group_size": max(groupsize, 0)},
-            input_config={"dtype": "float8e4m3"},
-            pad_n_to_multiple=256,
-            pad_k_to_multiple=128,
-            torch_dtype=torch.bfloat16,
-        ).cuda()
-        layer.load_from_unquantized(weights)
-        layer.transform()
-    except (AssertionError, RuntimeError, ValueError) as error:
-        print(f"Humming refuses {n}x{k}, groupsize {groupsize}: {error!r}", file=sys.stderr)
-        return None
-    return layer, weights, timing.copies_of(layer.weight.data, layer.weight_scale.data)
-
-
-class Trial:
+class Trial(BaseTrial):
     def __init__(self, case: Case) -> None:
-        self.case = case
+        self.case, self.weights = case, random_weights(1, case.n, case.k, case.groupsize)
         self.x = timing.random_fp8(case.m, case.k)
         self.out = torch.empty(case.m, case.n, device="cuda", dtype=torch.bfloat16)
-        self.x_scale = torch.ones(case.m, 1, device="cuda")
+        self.x_scale = torch.ones(case.m, device="cuda")
         self.rows, self.columns = timing.sample(case.m), timing.sample(case.n)
-        self.fast = case.variant == "channel_fast"
-        self.bound = timing.FAST_ERROR_BOUND if self.fast else timing.ERROR_BOUND
+        self.sampled = self.weights.values(0, self.columns)
+        self.fast, self.zeros = case.variant == "channel_fast", case.variant == "g128_zeros"
+        if case.variant == "channel_interleaved":
+            hidden = torch.zeros(case.m, case.k, device="cuda", dtype=torch.bfloat16).add_(1)
+            self.between = lambda: hidden.add_(1)
 
-    def _error(self, sampled_weights: torch.Tensor) -> float:
-        expected = self.x[self.rows].double() @ sampled_weights.double().T
-        return timing.relative_error(self.out[self.rows][:, self.columns], expected)
+    @staticmethod
+    def cells(case: Case) -> list[Cell]:
+        zeros, fast = case.variant == "g128_zeros", case.variant == "channel_fast"
+        op = _core.fp8int4_op(case.groupsize, zeros, fast)
+        return [Cell(op, _core.bucket(case.m), case.n, case.k)]
+
+    def _contender(
+        self, call: Callable[[int], object], copies: int, sampled: torch.Tensor, exact: bool = False
+    ) -> Contender:
+        def error() -> float:
+            expected = self.x[self.rows].double() @ sampled.double().T
+            return timing.relative_error(self.out[self.rows][:, self.columns], expected)
+
+        bound = timing.ERROR_BOUND if exact else timing.FAST_ERROR_BOUND
+        return Contender(call, copies, error, bound, (self.out,))
 
     def ours(self, config: str | None) -> Contender:
-        case, groupsize = self.case, _groupsize(self.case)
-        q, copies = _our_weights(case.n, case.k, groupsize)
-        zeros = case.variant == "g128_zeros"
-        workspace = torch.empty(64 << 20, dtype=torch.int8, device="cuda") if zeros else None
+        copies = [(packed[0], scale[0]) for packed, scale in self.weights.copies]
+        zero_points = _zero_points(self.weights) if self.zeros else None
+        workspace = timing.workspace()
 
         def call(copy: int) -> None:
-            packed, scale, zero_points = copies[copy]
             _core.fp8int4_gemm(
                 self.x,
-                packed,
-                scale,
+                *copies[copy],
                 self.out,
-                zero_points=zero_points if zeros else None,
-                x_scale=self.x_scale.view(-1),
-                groupsize=groupsize,
+                zero_points=zero_points[copy] if zero_points else None,
+                x_scale=self.x_scale,
+                groupsize=self.case.groupsize,
                 fast_accum=self.fast,
                 config=config,
                 workspace=workspace,
                 stream=timing.stream(),
             )
 
-        def spread(values: torch.Tensor) -> torch.Tensor:
-            per_group = values.view(-1, case.n)[:, self.columns].double()
-            span = groupsize if groupsize > 0 else case.k
-            return per_group.repeat_interleave(span, 0)[: case.k].T
+        offsets = self.weights.spread(zero_points[0], self.columns) if zero_points else 0
+        return self._contender(call, len(copies), self.sampled + offsets, exact=not self.fast)
 
-        _, scale, zero_points = copies[0]
-        weights = q[self.columns] * spread(scale) + zeros * spread(zero_points)
-        return Contender(call, len(copies), lambda: self._error(weights), self.bound)
+    def _best(self) -> Settings:
+        """The fastest at this very M of the tuned config and the leaders of the rungs around it."""
+        ((op, rung, n, k),), m, device = self.cells(self.case), self.case.m, timing.DEVICE
+        below = max(each for each in _core.LADDER if each < rung)
+        rankings = [_core.candidates(op, size, n, k, device) for size in (m, below)]
+        ranked = dict.fromkeys(each[0] for each in chain(*zip_longest(*rankings)) if each)
+        usable = [each for each in ranked if not _core.why_unusable(op, m, n, k, device, each)]
+        screened = {config or "tuned": self.ours(config) for config in [None, *usable[:SCREENED]]}
+        for contender in screened.values():
+            contender.call(0)
+        us = timing.microseconds(screened, rounds=3, graph_us=0)
+        return {config: screened[config] for config in sorted(us, key=us.__getitem__)[:FINALISTS]}
 
-    def _cublaslt(self) -> Contender:
+    def _cublaslt(self) -> Settings:
         copies, one = _fp8_weights(self.case.n, self.case.k), torch.ones((), device="cuda")
 
         def call(copy: int) -> None:
@@ -127,46 +108,30 @@ class Trial:
                 out=self.out,
             )
 
-        weights = copies[0][0][self.columns]
-        return Contender(call, len(copies), lambda: self._error(weights), timing.FAST_ERROR_BOUND)
+        return {"": self._contender(call, len(copies), copies[0][0][self.columns])}
 
-    def _humming(self) -> Contender | None:
-        from humming.tune import get_heuristics_config
+    def _humming(self) -> Settings:
+        from . import humming_peer
 
-        prepared = _humming_layer(self.case.n, self.case.k, _groupsize(self.case))
-        if prepared is None:
-            return None
-        layer, weights, copies = prepared
-        # Humming's own choice for this M. Left alone, it would also compile those for every other.
-        choices = get_heuristics_config(layer.humming_config)
-        choice = [entry for entry in choices if entry[0] < self.case.m <= entry[1]]
+        def launched(dependent: bool) -> Contender:
+            gemm = humming_peer.Gemm(self.weights, self.case, dependent)
+            operands = self.x, self.x_scale, self.out
+            return self._contender(lambda i: gemm(i, *operands), len(gemm.copies), self.sampled)
 
-        def call(copy: int) -> None:
-            layer.weight.data, layer.weight_scale.data = copies[copy]
-            layer(self.x, outputs=self.out, input_scale=self.x_scale, tuning_config=choice)
+        return {name: launched(dependent) for name, dependent in timing.LAUNCHES.items()}
 
-        sampled = weights[self.columns]
-        return Contender(call, len(copies), lambda: self._error(sampled), QUANTISATION_BOUND)
-
-    def _read_floor(self) -> Contender:
+    def _read_floor(self) -> Settings:
         from .read_floor import WORDS, read
 
-        _, copies = _our_weights(self.case.n, self.case.k, _groupsize(self.case))
-        sink = torch.empty(WORDS, dtype=torch.int32, device="cuda")
-        return Contender(lambda copy: read(copies[copy][0], sink), len(copies), None)
+        copies, sink = self.weights.copies, torch.empty(WORDS, dtype=torch.int32, device="cuda")
+        return {"": Contender(lambda copy: read(copies[copy][0], sink), len(copies), None)}
 
-    def peers(self) -> dict[str, Contender]:
-        peers = {"cublaslt_fp8": self._cublaslt()}
-        has_humming = find_spec("humming") and self.case.variant != "g128_zeros"
-        if has_humming and (humming := self._humming()):
-            peers["humming"] = humming
-        if find_spec("triton") and self.case.m in REGIMES["decode"]:
-            peers["read_floor"] = self._read_floor()
+    def peers(self) -> Peers:
+        peers: Peers = {"cublaslt_fp8": self._cublaslt}
+        if not self.zeros:
+            peers["humming"] = self._humming
+        if self.case.regime == "decode":
+            peers["read_floor"] = self._read_floor
+        if self.case.variant in BETWEEN_VARIANTS:
+            peers["paddle_tune_best"] = self._best
         return peers
-
-    def time(self, contenders: dict[str, Contender]) -> dict[str, float]:
-        if self.case.variant != "channel_interleaved":
-            return timing.microseconds(contenders)
-        hidden = torch.zeros(self.case.m, self.case.k, device="cuda", dtype=torch.bfloat16)
-        hidden.add_(1)
-        return timing.microseconds(contenders, lambda: hidden.add_(1))

@@ -8,6 +8,7 @@ from paddle_tune.store.cell import Cell
 from . import timing
 from .cases import Case
 from .timing import Contender
+from .trial import BaseTrial, Peers
 
 COPIES = 8  # Sets of indices. No two share a row, so none finds its rows in L2.
 
@@ -16,16 +17,17 @@ def _index_dtype(case: Case) -> str:
     return case.variant.removeprefix("gather_")
 
 
-def cell_of(case: Case) -> Cell:
-    return Cell(_core.gather_rows_op(_index_dtype(case)), _core.bucket(case.m), case.n, case.k)
-
-
-class Trial:
+class Trial(BaseTrial):
     def __init__(self, case: Case) -> None:
         self.x = torch.randn(COPIES * case.m, case.n // 2, device="cuda", dtype=torch.bfloat16)
         self.out = torch.empty_like(self.x[: case.m])
         dtype = getattr(torch, _index_dtype(case))
         self.indices = torch.randperm(len(self.x), device="cuda", dtype=dtype).chunk(COPIES)
+
+    @staticmethod
+    def cells(case: Case) -> list[Cell]:
+        op = _core.gather_rows_op(_index_dtype(case))
+        return [Cell(op, _core.bucket(case.m), case.n, case.k)]
 
     def ours(self, config: str | None) -> Contender:
         def call(copy: int) -> None:
@@ -35,16 +37,10 @@ class Trial:
         def differing() -> float:
             return float((self.out != self.x[self.indices[0]]).sum())
 
-        return Contender(call, COPIES, differing, 0)
+        return Contender(call, COPIES, differing, 0, (self.out,))
 
-    def peers(self) -> dict[str, Contender]:
+    def peers(self) -> Peers:
         parts = self.x.chunk(COPIES)
-        return {
-            "memcpy": Contender(lambda copy: self.out.copy_(parts[copy]), COPIES, None),
-            "copy_kernel": Contender(
-                lambda copy: torch.neg(parts[copy], out=self.out), COPIES, None
-            ),
-        }
-
-    def time(self, contenders: dict[str, Contender]) -> dict[str, float]:
-        return timing.microseconds(contenders)
+        memcpy = Contender(lambda copy: self.out.copy_(parts[copy]), COPIES, None)
+        kernel = Contender(lambda copy: torch.neg(parts[copy], out=self.out), COPIES, None)
+        return {"memcpy": lambda: {"": memcpy}, "copy_kernel": lambda: {"": kernel}}

@@ -8,22 +8,16 @@ from matplotlib.figure import Figure
 
 from . import cases, summary
 
-LINES = [
-    ("per channel, over cuBLASLt fp8", "channel", "cublaslt_fp8"),
-    ("per channel, over Humming", "channel", "humming"),
-    ("groupsize 128, over Humming", "g128", "humming"),
-]
-
 
 def plot(results: summary.Results, path: Path) -> None:
     sizes = [m for regime in cases.REGIMES.values() for m in regime]
     figure = Figure(figsize=(7, 3.6), layout="constrained")
     axes = figure.subplots()
-    for label, variant, rival in LINES:
+    for label, variant, rival in summary.HEADLINES:
         points = {
             m: geometric_mean(ratios)
             for m in sizes
-            if (rows := summary.select(results["rows"], variant, cases.LAYER_SET, [m]))
+            if (rows := summary.select(results["rows"], "fp8int4", variant, cases.LAYER_SET, [m]))
             and (ratios := summary.speedups(rows, [rival]))
         }
         axes.plot(list(points), list(points.values()), marker="o", label=label)

@@ -1,8 +1,11 @@
-"""Tunes the cases' cells, then checks and times each case."""
+"""The process that tunes the cases' cells, then checks and times each case."""
 
-import sys
-from collections.abc import Iterator
-from pathlib import Path
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from importlib.util import find_spec
+from multiprocessing.connection import Connection
 
 import torch
 
@@ -11,51 +14,146 @@ from paddle_tune import _core
 from paddle_tune.store.cell import Cell
 from paddle_tune.tuning import tune
 
-from . import fp8_block, fp8int4, gather, sixteen_bit, timing
-from .cases import Case
-from .summary import Row
-
-CONTENDERS = {
-    "fp8int4": fp8int4,
-    "fp8_block": fp8_block,
-    "mixed_mm": sixteen_bit,
-    "matmul": sixteen_bit,
-    "gather_rows": gather,
-}
+from . import compiling, timing
+from .cases import PEERS, Case
+from .summary import Row, notify
+from .supervisor import Job, is_ours
+from .timing import Contender, Settings
+from .trial import BaseTrial, Peers, trial_class
 
 
-def device_name() -> str:
-    if _core.gpu_count() == 0:
-        raise RuntimeError(f"it needs a GPU, and {_core.why_no_gpu()}")
-    return _core.device_info(0)["name"]
+@contextmanager
+def _step(name: str) -> Iterator[None]:
+    start = time.monotonic()
+    yield
+    notify(f"{name} took {time.monotonic() - start:.1f} s")
 
 
-def _cell_of(case: Case) -> Cell:
-    return CONTENDERS[case.op].cell_of(case)
+def _is_installed(peer: str) -> bool:
+    package = PEERS[peer]
+    return package is None or find_spec(package) is not None
 
 
-def _row_of(case: Case) -> Row:
-    trial = CONTENDERS[case.op].Trial(case)
-    cell = _cell_of(case)
-    tuned = _core.table_config(*cell, 0)
-    if tuned is None:
-        raise RuntimeError(f"{cell.key} could not be tuned; its measurement log says why")
-    contenders = {
-        "paddle_tune": trial.ours(None),
-        "paddle_tune_untuned": trial.ours(_core.heuristic(*cell, 0)),
-        **trial.peers(),
-    }
-    for name, error in timing.wrong_ones(contenders, trial.out).items():
-        if name.startswith("paddle_tune"):
-            raise RuntimeError(f"{name} is wrong at {cell.key}: its error is {error:.1e}")
-        print(f"leaving out {name} at {cell.key}: its error is {error:.1e}", file=sys.stderr)
-        del contenders[name]
-    return {**case._asdict(), "us": trial.time(contenders), "config": tuned}  # type: ignore[typeddict-item]
+class Runner:
+    def __init__(self, job: Job, supervisor: Connection) -> None:
+        self.job, self.supervisor = job, supervisor
+        self.peers = list(filter(_is_installed, job.peers))
+        self.cells: dict[Case, list[Cell]] = {}
 
+    def _suspect(self, *names: str) -> None:
+        """Names the peers to blame, should this process die or hang from here on."""
+        self.supervisor.send(("suspects", {name for name in names if not is_ours(name)}))
 
-def rows(cases: list[Case], configs: Path) -> Iterator[Row]:
-    tune(list(dict.fromkeys(map(_cell_of, cases))), configs, devices=[0])
-    paddle_tune.load(configs)
-    torch.manual_seed(0)
-    with torch.cuda.stream(torch.cuda.Stream()):
-        yield from map(_row_of, cases)
+    def _compile(self) -> None:
+        for name, compile_kernels in compiling.COMPILERS.items():
+            if name in self.peers:
+                self._suspect(name)
+                with _step(f"compiling {name}"), suppress(Exception):
+                    compile_kernels(self.job.cases, self.job.compile_jobs)
+                torch.cuda.synchronize()
+        self._suspect()
+
+    def _tune(self) -> None:
+        cells: list[Cell] = []
+        for case in self.job.cases:
+            trial, self.cells[case] = trial_class(case), []
+            with suppress(Exception):  # The row will meet it again, and report it.
+                self.cells[case] = trial.cells(case)
+            cells += self.cells[case]
+            for name, more in trial.cells_of_peers(case).items():
+                cells += more if name in self.peers else []
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+        if cells:
+            tune(list(dict.fromkeys(cells)), self.job.configs, devices=[timing.DEVICE])
+            paddle_tune.load(self.job.configs)
+
+    def _entrants(self, case: Case, trial: BaseTrial, row: Row) -> Peers:
+        cells = self.cells[case]
+
+        def tuned() -> Settings:
+            configs = [_core.table_config(*cell, timing.DEVICE) for cell in cells]
+            if None in configs:
+                key = cells[configs.index(None)].key
+                raise RuntimeError(f"{key} could not be tuned; its measurement log says why")
+            row["config"] = "; ".join(filter(None, configs))
+            return {"": trial.ours(None)}
+
+        def untuned() -> Settings:
+            return {"": trial.ours(_core.heuristic(*cells[0], timing.DEVICE))}
+
+        peers = ({"paddle_tune_untuned": untuned} if len(cells) == 1 else {}) | trial.peers()
+        return {"paddle_tune": tuned} | {name: peers[name] for name in peers if name in self.peers}
+
+    def _right_settings(
+        self, name: str, prepare: Callable[[], Settings], case: Case, row: Row
+    ) -> Settings:
+        def report(setting: str, error: Exception) -> None:
+            torch.cuda.synchronize()  # It raises if the fault has spoilt the CUDA context.
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            reason = f"{error!r:.400} ({place.filename.rpartition('/')[2]}:{place.lineno})"
+            row["left_out"][f"{name} {setting}".strip()] = reason
+
+        right: Settings = {}
+        if reason := self.job.ban_on(name, case):
+            row["left_out"][name] = reason
+            return right
+        self._suspect(name)
+        try:
+            settings = prepare()
+        except Exception as error:
+            report("", error)
+            return right
+        for setting, contender in settings.items():
+            try:
+                found = timing.checked_error(contender)
+            except Exception as error:
+                report(setting, error)
+            else:
+                right[setting] = contender
+                row["error"][name] = max(float(f"{found:.2g}"), row["error"].get(name, 0.0))
+        return right
+
+    def _row(self, case: Case) -> Row:
+        trial = trial_class(case)(case)
+        row = Row(**case._asdict(), us={}, config="", fastest={}, error={}, left_out={})
+        contenders: dict[tuple[str, str], Contender] = {
+            (name, setting): contender
+            for name, prepare in self._entrants(case, trial, row).items()
+            for setting, contender in self._right_settings(name, prepare, case, row).items()
+        }
+        graphs, calls = {}, 0
+        for (name, setting), contender in contenders.items():
+            self._suspect(name)
+            calls = calls or timing.calls_per_graph(contender, trial.between)
+            graphs[name, setting] = timing.capture(contender, calls, trial.between)
+        self._suspect(*(name for name, _ in graphs))
+        for (name, setting), us in (timing.interleaved(graphs, calls) if graphs else {}).items():
+            if us <= row["us"].get(name, us):
+                row["us"][name] = us
+                if setting:
+                    row["fastest"][name] = setting
+        self._suspect()
+        row["us"] |= trial.computed_us()
+        return row
+
+    def run(self) -> None:
+        if _core.gpu_count() <= timing.DEVICE:
+            self.supervisor.send(("failed", f"it needs a GPU, and {_core.why_no_gpu()}"))
+            return
+        self.supervisor.send(("device", _core.device_info(timing.DEVICE)["name"]))
+        if missing := [name for name in self.job.peers if name not in self.peers]:
+            notify(f"not installed: {', '.join(missing)}")
+        if self.job.dependent_only:
+            del timing.LAUNCHES["plain"]
+        self._compile()
+        with _step("tuning"):
+            self._tune()
+        self.supervisor.send(("ready", None))
+        torch.manual_seed(0)
+        with _step("timing"), torch.cuda.stream(torch.cuda.Stream()):
+            for case in self.job.cases:
+                self.supervisor.send(("row", self._row(case)))
+                # The memory of a graph that is gone stays reserved until this is called.
+                if torch.cuda.memory_reserved() > 24 << 30:
+                    torch.cuda.empty_cache()

@@ -1,6 +1,6 @@
 """The contenders of the rows with bfloat16 activations: matmul and mixed_mm."""
 
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -10,16 +10,12 @@ from paddle_tune.store.cell import Cell
 
 from . import timing
 from .cases import Case
-from .timing import Contender
+from .timing import Contender, Settings
+from .trial import BaseTrial, Peers
 
 
 def _is_transposed(case: Case) -> bool:
     return case.variant.endswith("_t")
-
-
-def cell_of(case: Case) -> Cell:
-    name_of = _core.mixed_mm_op if case.op == "mixed_mm" else _core.matmul_op
-    return Cell(name_of("bfloat16", _is_transposed(case)), _core.bucket(case.m), case.n, case.k)
 
 
 @lru_cache(2)
@@ -33,12 +29,18 @@ def _weights(n: int, k: int, transposed: bool, dtype: torch.dtype) -> list[Any]:
     return [copy.T if transposed else copy for (copy,) in timing.copies_of(stored)]
 
 
-class Trial:
+class Trial(BaseTrial):
     def __init__(self, case: Case) -> None:
         self.case = case
         self.a = torch.randn(case.m, case.k, device="cuda", dtype=torch.bfloat16)
         self.out = torch.empty(case.m, case.n, device="cuda", dtype=torch.bfloat16)
         self.rows, self.columns = timing.sample(case.m), timing.sample(case.n)
+
+    @staticmethod
+    def cells(case: Case) -> list[Cell]:
+        name_of = _core.mixed_mm_op if case.op == "mixed_mm" else _core.matmul_op
+        op = name_of("bfloat16", _is_transposed(case))
+        return [Cell(op, _core.bucket(case.m), case.n, case.k)]
 
     def _copies(self, dtype: torch.dtype) -> list[Any]:
         return _weights(self.case.n, self.case.k, _is_transposed(self.case), dtype)
@@ -59,7 +61,8 @@ class Trial:
                 self.a, copies[copy], self.out, scale=scale, config=config, stream=timing.stream()
             )
 
-        return Contender(call, len(copies), lambda: self._error(copies[0], scale[self.columns]))
+        error = partial(self._error, copies[0], scale[self.columns])
+        return Contender(call, len(copies), error, outputs=(self.out,))
 
     def _matmul(self, config: str | None) -> Contender:
         copies = self._copies(torch.bfloat16)
@@ -69,17 +72,18 @@ class Trial:
             options: dict[str, Any] = {"config": config, "workspace": workspace}
             _core.matmul(self.a, copies[copy], self.out, stream=timing.stream(), **options)
 
-        return Contender(call, len(copies), lambda: self._error(copies[0]))
+        return Contender(call, len(copies), lambda: self._error(copies[0]), outputs=(self.out,))
 
-    def peers(self) -> dict[str, Contender]:
+    def _cublas(self) -> Settings:
         copies = self._copies(torch.bfloat16)
         cublas = Contender(
             lambda copy: torch.mm(self.a, copies[copy], out=self.out),
             len(copies),
             lambda: self._error(copies[0]),
             timing.FAST_ERROR_BOUND,
+            (self.out,),
         )
-        return {"cublas_bf16": cublas}
+        return {"": cublas}
 
-    def time(self, contenders: dict[str, Contender]) -> dict[str, float]:
-        return timing.microseconds(contenders)
+    def peers(self) -> Peers:
+        return {"cublas_bf16": self._cublas}

@@ -2,26 +2,37 @@
 
 import math
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
+from typing import TypeVar
 
 import torch
 
+DEVICE = 0
 FP8 = torch.float8_e4m3fn
 ERROR_BOUND = 3e-3
-FAST_ERROR_BOUND = 1e-2
+FAST_ERROR_BOUND = 1e-2  # For sums that stay in the tensor cores.
 ROUNDS = 11
 LONG_CALL_ROUNDS = 31  # Their times swing with the card's power control.
 LONG_CALL_US = 200
+# The peers have dependent launch, as we do, but leave it off unless asked.
+LAUNCHES = {"dependent": True, "plain": False}
+
+Name = TypeVar("Name")
+Between = Callable[[], object] | None  # Runs after each call, and counts in its time.
 
 
 @dataclass
 class Contender:
-    call: Callable[[int], object]  # With this copy of the weights.
+    call: Callable[[int], object]  # With this copy of the weights, or this routing.
     copies: int
     error: Callable[[], float] | None  # Of the output of call(0); None if it has none.
     bound: float = ERROR_BOUND
+    outputs: tuple[torch.Tensor, ...] = ()  # They are poisoned before the check.
+
+
+Settings = dict[str, Contender]  # The ways to call a peer, of which the fastest counts.
 
 
 def cold_bytes() -> int:
@@ -42,6 +53,12 @@ def sample(size: int, count: int = 96) -> torch.Tensor:
     return torch.linspace(0, size - 1, min(size, count), device="cuda").long()
 
 
+def sample_of(items: Sequence[int], count: int = 16) -> list[int]:
+    """Likewise, of a list on the host."""
+    places = torch.linspace(0, len(items) - 1, min(len(items), count)).round().long()
+    return [items[place] for place in places.tolist()]
+
+
 def relative_error(result: torch.Tensor, expected: torch.Tensor) -> float:
     return float((result.double() - expected).norm() / expected.norm())
 
@@ -50,15 +67,21 @@ def stream() -> int:
     return int(torch.cuda.current_stream().cuda_stream)
 
 
-def wrong_ones(contenders: dict[str, Contender], out: torch.Tensor) -> dict[str, float]:
-    """Calls each contender once, which also warms it up. Gives the errors that are over bound."""
-    errors = {}
-    for name, contender in contenders.items():
-        out.fill_(math.nan)
-        contender.call(0)
-        if contender.error and not (error := contender.error()) <= contender.bound:
-            errors[name] = error
-    return errors
+@cache
+def workspace() -> torch.Tensor:
+    return torch.empty(256 << 20, dtype=torch.int8, device="cuda")
+
+
+def checked_error(contender: Contender) -> float:
+    """Calls the contender, which also warms it up. Raises if its error is over its bound."""
+    for output in contender.outputs:
+        output.fill_(math.nan)
+    contender.call(0)
+    torch.cuda.synchronize()
+    error = contender.error() if contender.error else 0.0
+    if not error <= contender.bound:
+        raise ValueError(f"its error is {error:.1e}, over the bound of {contender.bound:.0e}")
+    return error
 
 
 @cache
@@ -66,7 +89,7 @@ def _ballast() -> torch.Tensor:
     return torch.zeros(cold_bytes() // 4, device="cuda")
 
 
-def _replay(graph: torch.cuda.CUDAGraph) -> tuple[torch.cuda.Event, torch.cuda.Event]:
+def replay(graph: torch.cuda.CUDAGraph) -> tuple[torch.cuda.Event, torch.cuda.Event]:
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     _ballast().sum()  # Empties L2 of the weights, and keeps the GPU busy while the graph is sent.
     start.record()
@@ -75,35 +98,50 @@ def _replay(graph: torch.cuda.CUDAGraph) -> tuple[torch.cuda.Event, torch.cuda.E
     return start, end
 
 
-def _capture(
-    contender: Contender, calls: int, between: Callable[[], object] | None
-) -> torch.cuda.CUDAGraph:
+def elapsed_us(events: tuple[torch.cuda.Event, torch.cuda.Event]) -> float:
+    start, end = events
+    end.synchronize()
+    return float(start.elapsed_time(end)) * 1e3
+
+
+def capture(contender: Contender, calls: int, between: Between) -> torch.cuda.CUDAGraph:
     graph = torch.cuda.CUDAGraph()
     graph.capture_begin()
-    for index in range(calls):
-        contender.call(index % contender.copies)
-        if between:
-            between()
-    graph.capture_end()
+    try:
+        for index in range(calls):
+            contender.call(index % contender.copies)
+            if between:
+                between()
+    finally:
+        graph.capture_end()
     return graph
 
 
-def microseconds(
-    contenders: dict[str, Contender], between: Callable[[], object] | None = None
-) -> dict[str, float]:
-    """Per call, `between` included. All contenders get the same number of calls in a graph."""
-    start, end = _replay(_capture(next(iter(contenders.values())), 1, between))
-    end.synchronize()
-    estimate = start.elapsed_time(end) * 1e3
-    calls = 1 if estimate > 2 * LONG_CALL_US else min(max(round(1000 / estimate), 8), 48)
-    graphs = [(name, _capture(each, calls, between)) for name, each in contenders.items()]
-    events: dict[str, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {n: [] for n in contenders}
-    for turn in range(1 + (ROUNDS if calls > 1 else LONG_CALL_ROUNDS)):
-        first = turn % len(graphs)
-        for name, graph in graphs[first:] + graphs[:first]:
-            events[name].append(_replay(graph))
+def calls_per_graph(contender: Contender, between: Between, graph_us: float = 1000) -> int:
+    graph = capture(contender, 1, between)
+    estimate = elapsed_us(replay(graph))
+    return 1 if estimate > 2 * LONG_CALL_US else min(max(round(graph_us / estimate), 8), 48)
+
+
+def interleaved(
+    graphs: Mapping[Name, torch.cuda.CUDAGraph], calls: int, rounds: int | None = None
+) -> dict[Name, float]:
+    """Microseconds a call, of graphs that hold this many calls each."""
+    order, events = list(graphs), {name: [] for name in graphs}
+    for turn in range(1 + (rounds or (ROUNDS if calls > 1 else LONG_CALL_ROUNDS))):
+        first = turn % len(order)
+        for name in order[first:] + order[:first]:
+            events[name].append(replay(graphs[name]))
     torch.cuda.synchronize()
     return {
-        name: round(statistics.median(a.elapsed_time(b) for a, b in pairs[1:]) * 1e3 / calls, 3)
+        name: round(statistics.median(map(elapsed_us, pairs[1:])) / calls, 3)
         for name, pairs in events.items()
     }
+
+
+def microseconds(
+    contenders: Mapping[Name, Contender], rounds: int | None = None, graph_us: float = 1000
+) -> dict[Name, float]:
+    calls = calls_per_graph(next(iter(contenders.values())), None, graph_us)
+    graphs = {name: capture(each, calls, None) for name, each in contenders.items()}
+    return interleaved(graphs, calls, rounds)

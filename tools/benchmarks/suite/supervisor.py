@@ -1,0 +1,108 @@
+"""Measures in another process, and carries on without a peer that kills or hangs that process.
+
+An illegal access spoils the CUDA context for good, so catching exceptions would not be enough.
+"""
+
+import multiprocessing
+import traceback
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from .cases import Case
+from .summary import Results, Row, notify
+
+PEER_SECONDS = 90  # For one step of one row, which may have a kernel to compile.
+
+
+def is_ours(name: str) -> bool:
+    return name.startswith("paddle_tune")
+
+
+@dataclass
+class Job:
+    cases: list[Case]  # Those still to do.
+    peers: list[str]
+    configs: Path
+    compile_jobs: int
+    dependent_only: bool = False
+    bans: dict[tuple[str, object], str] = field(default_factory=dict)
+
+    def ban(self, peer: str, case: Case, reason: str) -> None:
+        """For every M of the case: a restart takes seconds, and the fault would likely recur."""
+        self.bans[peer, case._replace(m=0, regime="")] = reason
+
+    def ban_on(self, peer: str, case: Case) -> str | None:
+        return self.bans.get((peer, case._replace(m=0, regime="")))
+
+
+def _measure(job: Job, supervisor: Connection) -> None:
+    try:
+        from .running import Runner
+
+        Runner(job, supervisor).run()
+    except Exception as error:
+        if not isinstance(error, ImportError | OSError):
+            traceback.print_exc()
+        supervisor.send(("failed", str(error).partition("\n")[0] or repr(error)))
+
+
+class Supervisor:
+    def __init__(
+        self,
+        job: Job,
+        measure: Callable[[Job, Connection], None] = _measure,
+        peer_seconds: float = PEER_SECONDS,
+    ) -> None:
+        self.job, self.measure, self.peer_seconds = job, measure, peer_seconds
+        self.results: Results = {"device": "", "rows": []}
+
+    def rows(self) -> Iterator[Row]:
+        """Each case's row, once it is in `results`."""
+        context = multiprocessing.get_context("spawn")
+        while self.job.cases:
+            receiver, sender = context.Pipe(duplex=False)
+            process = context.Process(target=self.measure, args=(self.job, sender))
+            process.start()
+            sender.close()
+            try:
+                yield from self._follow(receiver)
+                process.join(0 if self.job.cases else 5)
+            finally:
+                process.kill()
+                process.join()
+                receiver.close()
+
+    def _follow(self, receiver: Connection) -> Iterator[Row]:
+        ready, suspects = False, set()
+        while self.job.cases:
+            try:
+                answered = receiver.poll(self.peer_seconds if ready else None)
+                kind, value = receiver.recv() if answered else ("failed", "it hung")
+            except EOFError:
+                kind, value = "failed", "the process died"
+            if kind == "device":
+                self.results["device"] = value
+            elif kind == "ready":
+                ready = True
+            elif kind == "suspects":
+                suspects = value
+            elif kind == "row":
+                self.job.cases = self.job.cases[1:]
+                self.results["rows"].append(value)
+                yield value
+            else:
+                self._blame(suspects, value, self.job.cases[0] if ready else None)
+                return
+
+    def _blame(self, suspects: set[str], reason: str, case: Case | None) -> None:
+        place = f" at {case}" if case else ""
+        if not suspects:
+            raise RuntimeError(reason + place)
+        notify(f"starting again without {', '.join(sorted(suspects))}{place}: {reason}")
+        for peer in suspects:
+            if case:
+                self.job.ban(peer, case, reason)
+            else:
+                self.job.peers.remove(peer)
