@@ -13,9 +13,9 @@ from pathlib import Path
 
 from paddle_tune import cli
 from paddle_tune.cli.arguments import Parser, add_model_arguments, add_rung_arguments, rungs_of
-from paddle_tune.cli.output import notice, notice_some
 from paddle_tune.errors import InputError
 from paddle_tune.models import load_model
+from paddle_tune.printing import notice, notice_some
 from paddle_tune.store import config_file, files
 from paddle_tune.tuning import plan
 
@@ -45,13 +45,9 @@ def release() -> int:
     layers = load_model(args.model).layers(tp, ep)
     choice = args.ops or ("both" if any(layer.experts for layer in layers) else "fp8int4")
     commands = ["fp8int4", "grouped"] if choice == "both" else [choice]
-    ops = {
-        shape.op
-        for command in commands
-        for shape in plan.model_shapes(
-            layers, command, args.groupsize, args.zero_points, args.fast_accum
-        )
-    }
+    scales = args.groupsize, args.zero_points, args.fast_accum
+    served = [op for command in commands for op in plan.ops_of(command, *scales)]
+    ops = {shape.op for shape in plan.model_shapes(layers, served)}
     shared = [f"--model={args.model}", f"--tp={tp}", f"--ep={ep}", f"--device={args.device}"]
     shared += ["--m", *map(str, rungs)] if rungs else []
     variant = [f"--groupsize={args.groupsize}", *(["--zero-points"] if args.zero_points else [])]

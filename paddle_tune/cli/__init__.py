@@ -15,8 +15,8 @@ from pathlib import Path
 
 from paddle_tune.cli import commands
 from paddle_tune.cli.arguments import Parser
-from paddle_tune.cli.output import notice
 from paddle_tune.errors import InputError, excerpt
+from paddle_tune.printing import notice
 from paddle_tune.store import signals
 
 PROGRAM = "paddle-tune"

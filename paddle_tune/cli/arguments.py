@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from paddle_tune.errors import InputError, excerpt
 from paddle_tune.models.presets import PRESETS
-from paddle_tune.store.cell import LADDER, LARGEST_SIZE, Reach, bucket
+from paddle_tune.store.cell import LARGEST_SIZE, Reach
 
 
 class Parser(argparse.ArgumentParser):
@@ -82,6 +82,8 @@ def add_rung_arguments(parser: argparse.ArgumentParser) -> None:
 
 def rungs_of(args: argparse.Namespace) -> list[int] | None:
     """The rungs that --m, --m-min and --m-max name, or None if none of them is given."""
+    from paddle_tune._core import LADDER, bucket  # Commands without these flags need no core.
+
     if args.m_min is None and args.m_max is None:
         return None if args.m is None else sorted(set(map(bucket, args.m)))
     if args.m is not None:

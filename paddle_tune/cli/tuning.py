@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from paddle_tune import _core
-from paddle_tune.cli import DONE
+from paddle_tune.cli import DONE, FAILED
 from paddle_tune.cli.arguments import (
     add_list,
     add_model_arguments,
@@ -15,17 +15,15 @@ from paddle_tune.cli.arguments import (
     rungs_of,
     whole_number,
 )
-from paddle_tune.cli.output import counted, notice
-from paddle_tune.cli.tuning_output import conclude, print_plan
 from paddle_tune.errors import InputError, excerpt
-from paddle_tune.models import Layer, load_model
+from paddle_tune.models import load_model
+from paddle_tune.printing import counted, notice, notice_some
 from paddle_tune.runtime.misses import read_misses
 from paddle_tune.store import config_file, files
 from paddle_tune.store.cell import Cell
-from paddle_tune.store.files import StrPath
-from paddle_tune.tuning import plan, tune
+from paddle_tune.tuning import plan, registry
 from paddle_tune.tuning.job import DEFAULT_TIMEOUT, Machine, Settings, Worker
-from paddle_tune.tuning.plan import Shape
+from paddle_tune.tuning.op import Op, Shape
 from paddle_tune.tuning.search import EXHAUSTIVE, FAST
 from paddle_tune.tuning.session import (
     Session,
@@ -34,6 +32,7 @@ from paddle_tune.tuning.session import (
     resolve_device,
     untuned,
 )
+from paddle_tune.tuning.tables import conclude, note_cpu_ladder, print_plan
 
 _ALL_GPUS = "all"
 
@@ -117,35 +116,39 @@ def sizes_of(args: argparse.Namespace) -> list[tuple[int, int]]:
     return list(zip(ns, ks, strict=True))
 
 
-def layers_of(
-    args: argparse.Namespace, family: str, layouts: Sequence[str] | None = None
-) -> list[Layer]:
-    """The model's layers for these ops. Names the unsupported ones."""
-    every = load_model(args.model).layers(args.tp or 1, args.ep or 1)
-    layers = plan.served_layers(every, family, layouts)
+def shapes_of_sizes(args: argparse.Namespace, ops: Sequence[Op]) -> list[Shape]:
+    """--n and --k under these ops, whose counts come from the flags of the same names."""
+    return plan.checked(
+        Shape(op.with_counts_of(args).name, n, k) for n, k in sizes_of(args) for op in ops
+    )
+
+
+def model_shapes(args: argparse.Namespace, ops: Sequence[Op]) -> list[Shape]:
+    """The model's shapes under these ops. Names the layers that they cannot take."""
+    layers = plan.served_layers(load_model(args.model).layers(args.tp or 1, args.ep or 1), ops)
     if not any(layer.supported for layer in layers):
         reason = layers[0].problem if layers else "it has no experts; use --layout dense"
         raise InputError(f"{args.model} has no layer to tune: {reason}")
     for layer in layers:
         if not layer.supported:
             notice(f"skipping a layer: {layer.problem}")
-    return layers
+    return plan.model_shapes(layers, ops)
 
 
 def tune_as_asked(
     args: argparse.Namespace,
     shapes: Sequence[Shape],
-    owns: Callable[[str], bool],
+    command: str,
     dtype: str = "bfloat16",
     choose: Callable[[list[int] | None, bool], list[Cell]] | None = None,
 ) -> int:
-    """Tunes the shapes, or those cells of the miss list whose op the command `owns`.
+    """Tunes the shapes, or those cells of the miss list whose op is the command's.
 
     `choose` picks the shapes' cells, given the rungs asked for and whether the device is a CPU.
     """
     deadline, rungs = deadline_in(args.budget), rungs_of(args)
     _check_placement(args)
-    missed = None if args.from_misses is None else _missed_cells(args.from_misses, owns, rungs)
+    missed = None if args.from_misses is None else _missed_cells(args.from_misses, command, rungs)
     output = config_file.Output(args.output)  # A damaged file stops us before any worker.
 
     def cells_on(cpu: bool) -> list[Cell]:
@@ -166,17 +169,8 @@ def tune_as_asked(
         cells = cells_on(workers[0].machine.is_cpu)
         _check_devices_run(cells, workers)
         session = Session(workers, settings, deadline, progress=True, notify=notice)
-        return conclude(session.tune(cells, output, force=args.force), args.output)
-
-
-def tune_shapes(
-    op: str, sizes: Iterable[tuple[int, int]], output: StrPath, dtype: str = "bfloat16"
-) -> int:
-    """A command's run with its default flags, for scripts. Returns the exit status."""
-    shapes = plan.checked(Shape(op, n, k) for n, k in sizes)
-    devices = resolve_device()
-    cells = _cells(shapes, None, cpu=devices == [_core.CPU])
-    return conclude(tune(cells, output, devices=devices, dtype=dtype, progress=True), output)
+        summary = session.tune(cells, output, force=args.force)
+        return DONE if conclude(summary, args.output) else FAILED
 
 
 def _cells(shapes: Sequence[Shape], rungs: Sequence[int] | None, cpu: bool) -> list[Cell]:
@@ -186,17 +180,19 @@ def _cells(shapes: Sequence[Shape], rungs: Sequence[int] | None, cpu: bool) -> l
     return cells
 
 
-def note_cpu_ladder(cells: Sequence[Cell]) -> None:
-    if cells:
-        last = max(cell.m for cell in cells)
-        notice(f"on the CPU the ladder stops at M={last} or sooner; --m-max goes further")
-
-
-def _missed_cells(path: str, owns: Callable[[str], bool], rungs: list[int] | None) -> list[Cell]:
+def _missed_cells(path: str, command: str, rungs: list[int] | None) -> list[Cell]:
     missed = read_misses(path)
-    cells = [cell for cell in missed if owns(cell.op)]
-    if len(cells) < len(missed):
-        notice(f"leaving {counted(len(missed) - len(cells), 'cell')} to the other tuning commands")
+    commands = {op: registry.command_of(op) for op in {cell.op for cell in missed}}
+    cells = [cell for cell in missed if commands[cell.op] == command]
+    if others := sum(commands[cell.op] not in (command, None) for cell in missed):
+        notice(f"leaving {counted(others, 'cell')} to the other tuning commands")
+    notice_some(
+        [
+            f"skipping {excerpt(op)}: this build has no such op"
+            for op in sorted(commands)
+            if not commands[op]
+        ]
+    )
     plan.checked(Shape(cell.op, cell.n, cell.k) for cell in cells)
     return [cell for cell in cells if rungs is None or cell.m in rungs]
 

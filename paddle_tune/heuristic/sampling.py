@@ -6,16 +6,15 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from typing import NamedTuple
 
-from paddle_tune import _core
+from paddle_tune._core import LADDER
 from paddle_tune.errors import InputError
-from paddle_tune.store.cell import LADDER, SIZE_MULTIPLE, Cell
-from paddle_tune.tuning import describe
+from paddle_tune.store.cell import SIZE_MULTIPLE, Cell
+from paddle_tune.tuning import describe, registry
 
 SMALLEST_SIZE, LARGEST_SIZE = 1024, 131072
 SMALLEST_SHARD = 32
 SHARD_SHARE = 0.15  # Of the shapes: one side is as narrow as tensor parallelism makes it.
 LARGEST_SMALL_M = 128
-EXPERT_COUNTS = (4, 8, 16, 32, 64, 128, 256)
 MOST_SHAPES = 20_000
 
 _MOST_REJECTIONS = 20_000  # In a row.
@@ -58,21 +57,16 @@ def _log_uniform(rng: random.Random, least: int, most: int, multiple: int) -> in
 
 def _shapes(variant: str, cells_per_shape: int, seed: int, limits: Limits) -> Iterator[list[Cell]]:
     """Without end: the cells of one new (N, K) after another."""
-
-    def takes(op: str, k: int) -> bool:
-        return _core.why_unsupported(op, SIZE_MULTIPLE, k) is None
-
-    has_experts = takes(f"{variant}.e1", SIZE_MULTIPLE)
-    has_k = has_experts or takes(variant, SIZE_MULTIPLE)
-    if not has_k and not takes(variant, 1):
+    described = registry.find_variant(variant)
+    if described is None:
         raise InputError(f"there is no op {variant!r}; `heuristic collect --help` lists them")
     rng, seen, rejections = random.Random(f"{variant} {seed}"), set(), 0
     while rejections < _MOST_REJECTIONS:
-        op = f"{variant}.e{rng.choice(EXPERT_COUNTS)}" if has_experts else variant
+        op = variant if described.name == variant else described.sampled(rng).name
         sizes = [random_size(rng), random_size(rng)]
         if rng.random() < SHARD_SHARE:
             sizes[rng.randrange(2)] = _log_uniform(rng, SMALLEST_SHARD, SMALLEST_SIZE, 32)
-        n, k = sizes if has_k else (sizes[0], 1)
+        n, k = sizes if described.has_k else (sizes[0], 1)
         fitting = [] if (n, k) in seen else _fitting_rungs(op, n, k, limits)
         if not fitting:
             rejections += 1
@@ -87,10 +81,10 @@ def _shapes(variant: str, cells_per_shape: int, seed: int, limits: Limits) -> It
 
 
 def _fitting_rungs(op: str, n: int, k: int, limits: Limits) -> list[int]:
-    rungs = []
+    rungs, largest = [], registry.parse(op).largest_usual_m
     for m in LADDER:
         call = describe(Cell(op, m, n, k))
-        if m > call.largest_usual_m or call.flops > limits.flops or call.bytes > limits.bytes:
+        if m > largest or call.flops > limits.flops or call.bytes > limits.bytes:
             break
         rungs.append(m)
     return rungs

@@ -6,16 +6,17 @@ from itertools import groupby
 from typing import NamedTuple
 
 from paddle_tune import _core
+from paddle_tune._core import LADDER
 from paddle_tune.errors import excerpt
 from paddle_tune.release import devices
-from paddle_tune.release.coverage import Coverage, Requirement, measure_coverage
+from paddle_tune.release.coverage import Coverage, Requirement, measure_coverage, quantised_layers
 from paddle_tune.release.devices import Target
 from paddle_tune.store import pending
-from paddle_tune.store.cell import LADDER, Cell
+from paddle_tune.store.cell import Cell
 from paddle_tune.store.files import StrPath
 from paddle_tune.store.results import Results, read_results
-from paddle_tune.tuning import check_entries, plan
-from paddle_tune.tuning.pretune_plan import EMBEDDING, is_pretuned
+from paddle_tune.tuning import check_entries, registry
+from paddle_tune.tuning.op import Shape
 
 _MOST_LISTED_RUNGS = 6
 
@@ -82,9 +83,10 @@ def verify_file(
 
 
 def _unsupported_layers(model: Requirement, verdict: Verdict) -> list[Remark]:
-    if {op.partition(".")[0] for it in verdict.devices for op in it.ops} == {"matmul"}:
-        return []  # It takes any size.
-    layers = plan.served_layers(model.layers, "grouped")
+    ops = [registry.find_variant(name) for it in verdict.devices for name in it.ops]
+    if ops and all(op and op.takes_any_size for op in ops):
+        return []
+    layers = quantised_layers(model.layers)
     return [Remark("layer", layer.problem) for layer in layers if not layer.supported]
 
 
@@ -120,7 +122,7 @@ def _note_coverage(
     coverage: Coverage, model: Requirement, summary: DeviceSummary, verdict: Verdict
 ) -> None:
     name = summary.device
-    summary.ops, summary.required = coverage.ops, len(coverage.required)
+    summary.ops, summary.required = [op.recipe for op in coverage.ops], len(coverage.required)
     summary.missing = [cell.key for cell in coverage.missing]
     summary.not_required = coverage.not_required
     if not coverage.required:
@@ -129,17 +131,17 @@ def _note_coverage(
         rungs = [str(cell.m) for cell in cells]
         if len(rungs) > _MOST_LISTED_RUNGS:
             rungs = [*rungs[:3], "...", f"{rungs[-1]} ({len(rungs)} rungs)"]
-        layer = next((it.name for it in model.layers if (it.n, it.k) == (n, k)), EMBEDDING)
+        layer = coverage.layer_names[Shape(op, n, k)]
         message = f"{layer} ({op}, {n}x{k}) is not tuned for {name} at M={', '.join(rungs)}"
         verdict.problems.append(Remark("coverage", message, device=name))
     if coverage.left_out:
         layers = ", ".join(layer.name for layer in coverage.left_out)
-        message = f"not checked, as none of {', '.join(coverage.ops)} runs them: {layers}"
+        message = f"not checked, as none of {', '.join(summary.ops)} runs them: {layers}"
         verdict.warnings.append(Remark("coverage", message, device=name))
     if coverage.required and model.rungs is None and devices.is_cpu(name):
         largest = max(cell.m for cell in coverage.required)
         message = f"on the CPU, coverage is checked only up to M={largest}; --m-max sets the end"
-        if any(map(is_pretuned, coverage.ops)):
+        if any(op.is_pretuned for op in coverage.ops):
             message += ", and brings in any layer that pretune skips here"
         verdict.warnings.append(Remark("coverage", message, device=name))
 

@@ -5,9 +5,10 @@ import os
 from collections.abc import Iterable
 from contextlib import suppress
 
+from paddle_tune._core import bucket
 from paddle_tune.errors import InputError, excerpt
 from paddle_tune.store import files
-from paddle_tune.store.cell import Cell, bucket, parse_key
+from paddle_tune.store.cell import Cell, parse_key
 from paddle_tune.store.files import StrPath
 
 _NAME = "paddle_tune.misses/"

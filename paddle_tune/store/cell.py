@@ -1,26 +1,23 @@
 """A cell, the unit of tuning, and its key in the op-config file."""
 
 import re
-from bisect import bisect_left
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-LADDER = (
-    *(1, 2, 3, 4, 8, 12, 16, 32, 48, 64),
-    *range(96, 256, 32),
-    *range(256, 512, 64),
-    *range(512, 1024, 128),
-    *range(1024, 8192, 1024),
-    *range(8192, 32769, 4096),
-)
 LARGEST_SIZE = 2**31 - 1
 SIZE_MULTIPLE = 16  # Of N and K, in the quantised GEMMs.
 
 KEY_PATTERN = re.compile(r"([\w.]+)-([1-9]\d{0,9})x([1-9]\d{0,9})x([1-9]\d{0,9})", re.ASCII)
 
 
-def bucket(m: int) -> int:
-    """The rung that serves `m` rows: the next one up, or the last."""
-    return LADDER[min(bisect_left(LADDER, m), len(LADDER) - 1)]
+if not TYPE_CHECKING:
+
+    def __getattr__(name):
+        """The ladder is the core's, which `shapes` and `doctor` must be able to do without."""
+        if name in ("LADDER", "bucket"):
+            from paddle_tune import _core
+
+            return getattr(_core, name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 class Reach(NamedTuple):

@@ -3,10 +3,13 @@
 from collections.abc import Iterable
 from contextlib import closing
 
+from paddle_tune import _core
 from paddle_tune.store.cell import Cell
 from paddle_tune.store.files import StrPath
+from paddle_tune.tuning import plan, tables
 from paddle_tune.tuning.job import Job, Settings
 from paddle_tune.tuning.local_worker import LocalWorker
+from paddle_tune.tuning.op import Shape
 from paddle_tune.tuning.search import EXHAUSTIVE, FAST, SURVEY
 from paddle_tune.tuning.session import Session, Summary, deadline_in, local_workers, resolve_device
 
@@ -26,6 +29,16 @@ def tune(
     settings, deadline = Settings(dtype, EXHAUSTIVE if exhaustive else FAST), deadline_in(budget)
     with local_workers(resolve_device() if devices is None else devices) as workers:
         return Session(workers, settings, deadline, progress).tune(cells, output, force=force)
+
+
+def tune_shapes(op: str, sizes: Iterable[tuple[int, int]], output: StrPath, dtype: str) -> bool:
+    """Tunes and prints as a command does with its default flags. Tells whether it succeeded."""
+    shapes = plan.checked(Shape(op, n, k) for n, k in sizes)
+    devices = resolve_device()
+    cells = plan.cells_of(shapes, on_cpu=devices == [_core.CPU])
+    if devices == [_core.CPU]:
+        tables.note_cpu_ladder(cells)
+    return tables.conclude(tune(cells, output, devices=devices, dtype=dtype, progress=True), output)
 
 
 def collect(

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from paddle_tune import _core
 from paddle_tune.tuning.search import MOST_CALLS
 from paddle_tune.tuning.workloads.numbers import STORAGE, decode
-from paddle_tune.tuning.workloads.protocol import OUT, Indices, Operand
+from paddle_tune.tuning.workloads.protocol import Indices, Operand
 
-GUARD_BYTES = 2**16  # After the output, to catch a kernel that writes past its last row.
+GUARD_BYTES = 2**16  # After each output, to catch a kernel that writes past its last row.
 
 _ALIGNMENT = 1024
 _L2_PASSES = 3  # The copies of the weights total this many times the L2 cache.
@@ -46,7 +46,7 @@ class Arena:
         # Weights come first, where they stay valid when only M changes.
         for name in sorted(operands, key=lambda name: not operands[name].is_weight):
             self._offsets[name] = end
-            end += self._extent(name) + (GUARD_BYTES if name == OUT else 0)
+            end += self._extent(name) + (GUARD_BYTES if operands[name].contents is None else 0)
         if end > self._size:
             self._grow(end)
         placed = {(name, self._offsets[name], operand) for name, operand in operands.items()}

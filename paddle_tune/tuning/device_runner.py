@@ -3,7 +3,8 @@
 from collections.abc import Callable, Sequence
 
 from paddle_tune import _core
-from paddle_tune.store.cell import LADDER, Cell
+from paddle_tune._core import LADDER
+from paddle_tune.store.cell import Cell
 from paddle_tune.tuning import output_check
 from paddle_tune.tuning.arena import Arena
 from paddle_tune.tuning.search import SHORTEST_US, Fault, Samples, back_and_forth

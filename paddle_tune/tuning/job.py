@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 
 from paddle_tune import _core
 from paddle_tune.store.cell import Cell
-from paddle_tune.tuning import workloads
+from paddle_tune.tuning import registry
 from paddle_tune.tuning.search import FAST, Effort, Fault, Findings, Hints
 from paddle_tune.tuning.workloads.protocol import Describe
 
@@ -20,7 +20,7 @@ class Settings:
     dtype: str = "bfloat16"
     effort: Effort = FAST
     timeout: float = DEFAULT_TIMEOUT  # Seconds of silence, beyond the work's own, that mean a hang.
-    describe: Describe = workloads.describe  # Reaches the worker by name.
+    describe: Describe = registry.describe  # Reaches the worker by name.
 
 
 @dataclass(frozen=True)

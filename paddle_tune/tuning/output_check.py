@@ -7,7 +7,7 @@ import numpy as np
 
 from paddle_tune.tuning.arena import GUARD_BYTES, Arena
 from paddle_tune.tuning.workloads.numbers import STORAGE
-from paddle_tune.tuning.workloads.protocol import OUT, Indices, Workload
+from paddle_tune.tuning.workloads.protocol import Expected, Indices, Operand, Workload
 
 _POISON_BYTES = 2
 _UNTOUCHED_GUARD = b"\xff" * GUARD_BYTES
@@ -17,15 +17,24 @@ _STRIP, _SAMPLED_STRIPS, _COLUMNS_IN_A_STRIP = 16, 6, 4
 
 
 def poison_output(arena: Arena, workload: Workload) -> None:
-    size = workload.operands()[OUT].size + GUARD_BYTES
-    # An output of odd size is padded, so there is room to round up.
-    arena.bench.poison(arena.address(OUT), -(-size // _POISON_BYTES))
+    for name in workload.outputs():
+        size = workload.operands()[name].size + GUARD_BYTES
+        # An output of odd size is padded, so there is room to round up.
+        arena.bench.poison(arena.address(name), -(-size // _POISON_BYTES))
 
 
 def why_wrong(arena: Arena, workload: Workload) -> str | None:
-    """Judges what a call has left in the poisoned output."""
-    out, start = workload.operands()[OUT], arena.address(OUT)
-    width, item, spans = out.shape[-1], STORAGE[out.dtype].itemsize, workload.live_rows()
+    """Judges what a call has left in the poisoned outputs."""
+    outputs, operands = workload.outputs(), workload.operands()
+    for name, wanted in outputs.items():
+        if reason := _why_wrong(arena, name, operands[name], wanted):
+            return f"in {name}, {reason}" if len(outputs) > 1 else reason
+    return None
+
+
+def _why_wrong(arena: Arena, name: str, out: Operand, wanted: Expected) -> str | None:
+    start, spans = arena.address(name), wanted.live_rows
+    width, item = out.shape[-1], STORAGE[out.dtype].itemsize
     unwritten = sum(
         _count_unwritten(arena, start + span.start * width * item, len(span) * width, item)
         for span in spans
@@ -38,17 +47,17 @@ def why_wrong(arena: Arena, workload: Workload) -> str | None:
     rows = _sample_rows(spans, random.Random(math.prod(out.shape)))
     # The same columns at every M, since those of a [K,N] weight are slow to read.
     columns = _sample_columns(width, random.Random(width))
-    if workload.tolerance == 0:  # A copy has nothing to compute, so whole rows cost no more.
+    if wanted.tolerance == 0:  # A copy has nothing to compute, so whole rows cost no more.
         columns = np.arange(width)
-    expected = workload.reference(arena.read_rows, rows, columns)
+    expected = wanted.reference(arena.read_rows, rows, columns)
     with np.errstate(all="ignore"):
-        actual = arena.read_rows(OUT, rows)[:, columns].astype(np.float64)
+        actual = arena.read_rows(name, rows)[:, columns].astype(np.float64)
         size = max(float(np.linalg.norm(expected)), out.typical * math.sqrt(expected.size))
         distance = np.linalg.norm(actual - expected)
         error = distance / size if distance else 0
     # The bound is for the whole output; a small sample scatters around it.
-    if not error <= workload.tolerance * (1 + 4 / math.sqrt(expected.size)):
-        return f"the relative error is {error:.2g}, above the bound of {workload.tolerance:g}"
+    if not error <= wanted.tolerance * (1 + 4 / math.sqrt(expected.size)):
+        return f"the relative error is {error:.2g}, above the bound of {wanted.tolerance:g}"
     return None
 
 

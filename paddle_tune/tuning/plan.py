@@ -1,40 +1,45 @@
-"""Which cells to tune: from sizes or a model's layers to shapes, and from shapes to cells."""
+"""Which cells to tune: from ops and a model's layers to shapes, and from shapes to cells."""
 
 from collections.abc import Iterable, Sequence
 from itertools import takewhile
-from typing import NamedTuple
+from typing import Any
 
 from paddle_tune import _core
 from paddle_tune.errors import InputError, excerpt
 from paddle_tune.models import Layer
-from paddle_tune.store.cell import LADDER, Cell
-from paddle_tune.tuning.workloads import describe
-
-GROUPSIZES = (-1, 0, 32, 64, 128)
-LAYOUTS: tuple["_core._Layout", ...] = ("dense", "contiguous", "masked")
+from paddle_tune.store.cell import Cell, Reach
+from paddle_tune.tuning import registry
+from paddle_tune.tuning.op import Call, Op, Shape
+from paddle_tune.tuning.workloads.fp8int4 import Fp8Int4Op
 
 # By default the CPU walks only the rungs that take it moments.
 _CPU_LARGEST_M, _CPU_MOST_FLOPS = 128, 2.5e8
+_CPU_LEAST_M = 4  # Fewer rows are no quicker: the time goes into reading the weights.
 
 
-class Shape(NamedTuple):
-    op: str
-    n: int
-    k: int
+def ops_of(
+    command: str,
+    groupsize: Any = -1,
+    zero_points: bool = False,
+    fast_accum: bool = False,
+    layouts: Sequence[str] | None = None,
+) -> list[Op]:
+    """What the `fp8int4` or the `grouped` command tunes with these flags."""
+    if command not in ("fp8int4", "grouped"):
+        raise InputError(f"the op is {excerpt(command)}; use fp8int4 or grouped")
+    allowed: dict[str, Sequence[object]] = {"layout": layouts} if layouts else {}
+    if command == "fp8int4":
+        scales = Fp8Int4Op(groupsize or -1, bool(zero_points), bool(fast_accum))
+        allowed |= {name: [value] for name, value in vars(scales).items()}
+    return registry.variants(command, **allowed)
 
 
-def fp8int4_op(groupsize: int = -1, zero_points: bool = False, fast_accum: bool = False) -> str:
-    if groupsize not in GROUPSIZES:
-        raise InputError(f"groupsize is {groupsize}; use 32, 64, 128, or -1 for per channel")
-    if zero_points and groupsize <= 0:
-        raise InputError("zero points need groups; give a groupsize of 32, 64 or 128")
-    if fast_accum and groupsize > 0:
-        raise InputError(f"fast accumulation is only per channel, not with groupsize {groupsize}")
-    return _core.fp8int4_op(groupsize, zero_points, fast_accum)
+def served_layers(layers: Iterable[Layer], ops: Sequence[Op]) -> list[Layer]:
+    return [layer for layer in layers if any(layer.kind in op.kinds for op in ops)]
 
 
-def is_fp8int4(op: str) -> bool:
-    return op.partition(".")[0] == _core.fp8int4_op()
+def model_shapes(layers: Sequence[Layer], ops: Iterable[Op]) -> list[Shape]:
+    return checked(call.shape for op in ops for call in op.calls(layers))
 
 
 def checked(shapes: Iterable[Shape]) -> list[Shape]:
@@ -44,40 +49,6 @@ def checked(shapes: Iterable[Shape]) -> list[Shape]:
         if reason := _core.why_unsupported(*shape):
             raise InputError(reason)
     return unique
-
-
-def served_layers(
-    layers: Iterable[Layer], family: str, layouts: Sequence[str] | None = None
-) -> list[Layer]:
-    """The layers that a family of ops runs. Routers and the LM head stay in 16 bits."""
-    if family not in ("fp8int4", "grouped"):
-        raise InputError(f"the op is {excerpt(family)}; use fp8int4 or grouped")
-    wanted = ["dense"] if family == "fp8int4" else layouts or LAYOUTS
-    kinds = {"dense" if layout == "dense" else "expert" for layout in wanted}
-    return [layer for layer in layers if layer.kind in kinds]
-
-
-def model_shapes(
-    layers: Iterable[Layer],
-    family: str,
-    groupsize: int = -1,
-    zero_points: bool = False,
-    fast_accum: bool = False,
-    layouts: Sequence[str] | None = None,
-) -> list[Shape]:
-    """What the `fp8int4` or the `grouped` command tunes of a model's supported layers."""
-    shapes = []
-    for layer in served_layers(layers, family, layouts):
-        if family == "fp8int4":
-            ops = [fp8int4_op(groupsize, zero_points, fast_accum)]
-        else:
-            ops = [
-                _core.fp8_block_op(layout, layer.experts or 1)
-                for layout in LAYOUTS
-                if layout in (layouts or LAYOUTS) and (layout == "dense") == (layer.kind == "dense")
-            ]
-        shapes += [Shape(op, layer.n, layer.k) for op in ops if layer.supported]
-    return checked(shapes)
 
 
 def cells_of(
@@ -91,22 +62,39 @@ def cells_of(
     ]
 
 
+def within(cells: Iterable[Cell], calls: Sequence[Call], reach: Reach) -> list[Cell]:
+    """Those cells of the calls' shapes that a server of this reach looks up."""
+    ends: dict[Shape, int] = {}
+    for call in calls:
+        end = _core.bucket(reach.requests if call.per_request else reach.tokens)
+        ends[call.shape] = max(end, ends.get(call.shape, 0))
+    return [cell for cell in cells if cell.m <= ends[Shape(cell.op, cell.n, cell.k)]]
+
+
 def stand_ins(cell: Cell, on_cpu: bool) -> list[Cell]:
     """The entries that a call tries, in order, if its cell has none. See csrc/core/table.cc."""
-    last = _core.last_rung(*cell, _core.CPU)
-    rungs = [m for m in reversed(LADDER) if m < cell.m and (on_cpu or m >= last)]
-    return [cell._replace(m=m) for m in rungs] if cell.m > last else []
+    last = registry.parse(cell.op).last_rung
+    if cell.m <= last:
+        return []
+    rungs = [m for m in reversed(_core.LADDER) if m < cell.m and (on_cpu or m >= last)]
+    return [cell._replace(m=m) for m in rungs]
 
 
-def is_quick_on_cpu(shape: Shape, m: int) -> bool:
-    flops = describe(Cell(shape.op, m, shape.n, shape.k)).flops
+def split_for_cpu(calls: Sequence[Call]) -> tuple[list[Call], list[Call]]:
+    """The calls that `pretune` tunes on a CPU, and those that would take it many seconds each."""
+    slow = [call for call in calls if not _is_quick_on_cpu(call.shape, _CPU_LEAST_M)]
+    return [call for call in calls if call not in slow], slow
+
+
+def _is_quick_on_cpu(shape: Shape, m: int) -> bool:
+    flops = registry.describe(Cell(shape.op, m, shape.n, shape.k)).flops
     return m <= _CPU_LARGEST_M and flops <= _CPU_MOST_FLOPS
 
 
 def _default_rungs(shape: Shape, on_cpu: bool) -> list[int]:
-    def worthwhile(m: int) -> bool:
-        if on_cpu:
-            return is_quick_on_cpu(shape, m)
-        return m <= describe(Cell(shape.op, m, shape.n, shape.k)).largest_usual_m
-
-    return [LADDER[0], *takewhile(worthwhile, LADDER[1:])]
+    largest = registry.parse(shape.op).largest_usual_m
+    first, *others = _core.LADDER
+    return [
+        first,
+        *takewhile(lambda m: _is_quick_on_cpu(shape, m) if on_cpu else m <= largest, others),
+    ]

@@ -9,11 +9,11 @@ from contextlib import contextmanager, suppress
 import filelock
 
 from paddle_tune import _core, runtime
+from paddle_tune._core import bucket
 from paddle_tune.errors import InputError
 from paddle_tune.models import load_model
 from paddle_tune.runtime.state import CONFIGS_VARIABLE
 from paddle_tune.store import config_file, files
-from paddle_tune.store.cell import bucket
 from paddle_tune.store.config_file import Output
 from paddle_tune.store.files import StrPath
 from paddle_tune.tuning import plan
@@ -56,8 +56,9 @@ def ensure_tuned(
     if m is not None and min(m, default=0) < 1:
         raise InputError(f"m is {list(m)}; give row counts from 1 up, or None for the ladder")
     deadline = deadline_in(budget)
-    layers = plan.served_layers(load_model(model).layers(tp, ep), op)
-    shapes = plan.model_shapes(layers, op, groupsize, zero_points, fast_accum)
+    ops = plan.ops_of(op, groupsize, zero_points, fast_accum)
+    layers = plan.served_layers(load_model(model).layers(tp, ep), ops)
+    shapes = plan.model_shapes(layers, ops)
     for layer in layers:
         if not layer.supported:
             print_notice(f"skipping a layer: {layer.problem}")

@@ -6,8 +6,9 @@ import threading
 import warnings
 
 from paddle_tune import runtime
+from paddle_tune._core import bucket
 from paddle_tune.store import config_file
-from paddle_tune.store.cell import Cell, bucket
+from paddle_tune.store.cell import Cell
 from paddle_tune.store.files import StrPath
 from paddle_tune.tuning.job import Settings
 from paddle_tune.tuning.local_worker import LocalWorker

@@ -7,14 +7,14 @@ from command_line import ROOT
 
 # A part may use only those of earlier layers.
 PYTHON_LAYERS = [
-    "_core __version__ errors binding",
+    "_core __version__ errors printing binding",
     "store",
     "checkpoint",
     "models runtime report",
     "tuning",
     "heuristic release sweeping ops",
-    "cli nn __init__",
-    "__main__ fastdeploy fp8int4 grouped pretune",
+    "cli nn fastdeploy __init__",
+    "__main__ fp8int4 grouped pretune",
 ]
 NATIVE_LAYERS = [
     "core",

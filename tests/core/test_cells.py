@@ -52,10 +52,12 @@ def test_impossible_views_are_refused(shape, strides, message):
         _core.Tensor(64, "int8", shape, strides)
 
 
-def test_the_core_and_the_store_share_one_ladder():
-    assert _core.LADDER == cell.LADDER and len(cell.LADDER) == 37
-    sizes = [m + step for m in cell.LADDER for step in (-1, 0, 1)]
-    assert list(map(_core.bucket, sizes)) == list(map(cell.bucket, sizes))
+def test_the_ladder_is_the_released_one():
+    rungs = [1, 2, 3, 4, 8, 12, 16, 32, 48, 64, *range(96, 256, 32), *range(256, 512, 64)]
+    rungs += [*range(512, 1024, 128), *range(1024, 8192, 1024), *range(8192, 32769, 4096)]
+    assert list(cell.LADDER) == rungs
+    for m in (rung + step for rung in rungs for step in (-1, 0, 1)):
+        assert cell.bucket(m) == min((rung for rung in rungs if rung >= m), default=32768)
 
 
 def test_candidates_are_ranked_at_the_rung():

@@ -12,10 +12,9 @@ from command_line import ROOT, SAMPLE, SPELLINGS, write_json
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from paddle_tune import _core
 from paddle_tune.errors import InputError
 from paddle_tune.store import config_file
-from paddle_tune.store.cell import LADDER, Cell, bucket, parse_key
+from paddle_tune.store.cell import LADDER, Cell, parse_key
 from paddle_tune.store.config_file import Entry, Writer
 
 OP = "scaled_gemm_f8_i4_f16"
@@ -43,12 +42,6 @@ def path(tmp_path):
     copy = tmp_path / "configs.json"
     copy.write_bytes(SAMPLE.read_bytes())
     return copy
-
-
-def test_the_ladder_is_the_cores():
-    assert (len(LADDER), LADDER) == (37, tuple(_core.LADDER))
-    for m in {0, 10**6, *LADDER, *(rung + 1 for rung in LADDER)}:
-        assert bucket(m) == _core.bucket(m)
 
 
 @pytest.mark.parametrize("key", ["op", "op-1x2", "op-0x16x16", "op-01x16x16", "op-1x16x16\n"])

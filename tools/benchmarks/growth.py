@@ -26,10 +26,11 @@ sys.path.append(str(Path(__file__).resolve().parents[2]))  # For a build in plac
 
 import paddle_tune
 from paddle_tune import _core, cli, tuning
+from paddle_tune._core import LADDER
 from paddle_tune.cli.arguments import positive_int
-from paddle_tune.cli.output import print_table
+from paddle_tune.printing import print_table
 from paddle_tune.store import log
-from paddle_tune.store.cell import LADDER, Cell
+from paddle_tune.store.cell import Cell
 from paddle_tune.tuning.job import Job, Machine, Outcome
 from paddle_tune.tuning.search import Findings
 from paddle_tune.tuning.session import Session

@@ -6,7 +6,7 @@ Compiles one C++ file; the core library and its kernels stay as they are.
 import argparse
 
 from paddle_tune import binding
-from paddle_tune.cli.output import notice
+from paddle_tune.printing import notice
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

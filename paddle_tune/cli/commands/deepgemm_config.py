@@ -7,9 +7,9 @@ import argparse
 import os
 
 from paddle_tune.cli.arguments import add_model_arguments
-from paddle_tune.cli.output import counted, notice
 from paddle_tune.models import deepgemm, load_model
 from paddle_tune.models.fields import locate
+from paddle_tune.printing import counted, notice
 from paddle_tune.store import files
 
 

@@ -7,7 +7,7 @@ import argparse
 import json
 from collections import Counter
 
-from paddle_tune.cli.output import print_table
+from paddle_tune.printing import print_table
 from paddle_tune.store.diff import diff_files
 
 

@@ -6,7 +6,7 @@ Exits with 1 if something is broken. Having no GPU or no Paddle is not broken.
 import argparse
 import json
 
-from paddle_tune.cli.output import print_table
+from paddle_tune.printing import print_table
 from paddle_tune.release.environment import examine
 
 

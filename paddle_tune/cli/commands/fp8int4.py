@@ -26,10 +26,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     tuning.check_source(args, "groupsize", "zero-points", "fast-accum")
-    variant = -1 if args.groupsize is None else args.groupsize, args.zero_points, args.fast_accum
-    op = plan.fp8int4_op(*variant)
+    ops = plan.ops_of("fp8int4", args.groupsize, args.zero_points, args.fast_accum)
     if args.model is None:
-        shapes = plan.checked(plan.Shape(op, n, k) for n, k in tuning.sizes_of(args))
+        shapes = tuning.shapes_of_sizes(args, [op for op in ops if "dense" in op.kinds])
     else:
-        shapes = plan.model_shapes(tuning.layers_of(args, "fp8int4"), "fp8int4", *variant)
-    return tuning.tune_as_asked(args, shapes, plan.is_fp8int4, args.dtype)
+        shapes = tuning.model_shapes(args, ops)
+    return tuning.tune_as_asked(args, shapes, "fp8int4", args.dtype)

@@ -6,12 +6,10 @@ contiguous one, and expected_m for the masked one.
 
 import argparse
 
-from paddle_tune import _core
 from paddle_tune.cli import tuning
 from paddle_tune.cli.arguments import add_choices, positive_int
 from paddle_tune.errors import InputError
-from paddle_tune.tuning import plan
-from paddle_tune.tuning.pretune_plan import is_pretuned
+from paddle_tune.tuning import plan, registry
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,29 +17,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--experts", type=positive_int, metavar="E", help="experts on one GPU, with --n and --k"
     )
-    add_choices(parser, "--layout", plan.LAYOUTS, "any of them (default: all)")
+    add_choices(
+        parser, "--layout", registry.choices("grouped", "layout"), "any of them (default: all)"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
     tuning.check_source(args, "experts", "layout")
-    if args.model is None:
-        shapes = _shapes_of_sizes(args)
-    elif args.experts is not None:
-        raise InputError("--model and --ep give the number of experts; drop --experts")
-    else:
-        layers = tuning.layers_of(args, "grouped", args.layout)
-        shapes = plan.model_shapes(layers, "grouped", layouts=args.layout)
-    return tuning.tune_as_asked(
-        args, shapes, lambda op: not (plan.is_fp8int4(op) or is_pretuned(op))
-    )
-
-
-def _shapes_of_sizes(args: argparse.Namespace) -> list[plan.Shape]:
-    sizes, layouts = tuning.sizes_of(args), args.layout or plan.LAYOUTS
-    if sizes and args.experts is None and set(layouts) != {"dense"}:
+    ops = plan.ops_of("grouped", layouts=args.layout)
+    if args.model is not None:
+        if args.experts is not None:
+            raise InputError("--model and --ep give the number of experts; drop --experts")
+        shapes = tuning.model_shapes(args, ops)
+    elif tuning.sizes_of(args) and not args.experts and any("expert" in op.kinds for op in ops):
         raise InputError("the grouped layouts need --experts; give it, or --layout dense")
-    return plan.checked(
-        plan.Shape(_core.fp8_block_op(layout, 1 if layout == "dense" else args.experts), n, k)
-        for n, k in sizes
-        for layout in layouts
-    )
+    else:
+        shapes = tuning.shapes_of_sizes(args, ops)
+    return tuning.tune_as_asked(args, shapes, "grouped")

@@ -16,14 +16,14 @@ from collections.abc import Callable
 from paddle_tune import _core
 from paddle_tune.cli import DONE, FAILED
 from paddle_tune.cli.arguments import add_list, positive_int, whole_number
-from paddle_tune.cli.output import counted, notice, notice_some, print_table
 from paddle_tune.errors import InputError, excerpt
 from paddle_tune.heuristic import measurements, regret, sampling
 from paddle_tune.heuristic.measurements import TimedCell
+from paddle_tune.printing import counted, notice, notice_some, print_table
 from paddle_tune.store import files, heuristic_file, log
 from paddle_tune.store.cell import Cell
 from paddle_tune.store.heuristic_file import Model
-from paddle_tune.tuning import collect, resolve_device
+from paddle_tune.tuning import collect, registry, resolve_device
 from paddle_tune.tuning.job import Machine
 
 DEFAULT_LOG = "paddle_tune_heuristic.log.jsonl"
@@ -55,10 +55,8 @@ def _add_collect_arguments(parser: argparse.ArgumentParser) -> None:
         "--op",
         item=str,
         default=[_core.fp8int4_op()],
-        help=f"{_core.fp8int4_op()} (the default), alone or followed by .fast, .gG or .gG.zeros "
-        "with G of 32, 64 or 128; fp8_gemm; fp8_grouped_contiguous; fp8_grouped_masked; "
-        "or a pretuned op as keys spell it, such as mixed_mm.bfloat16, mixed_mm.float16.t, "
-        "matmul.bfloat16, addmm.float32.tf32 or gather_rows.int64",
+        metavar="OP",
+        help=f"any of {', '.join(op.variant for op in registry.variants())} (default: the first)",
     )
     parser.add_argument(
         "--shapes", type=positive_int, default=300, help="(N, K) for each op (default: 300)"

@@ -6,7 +6,7 @@ FILE has another config for it. The files' measurement logs are merged too.
 
 import argparse
 
-from paddle_tune.cli.output import counted, notice, notice_some
+from paddle_tune.printing import counted, notice, notice_some
 from paddle_tune.store.merge import merge_files
 
 

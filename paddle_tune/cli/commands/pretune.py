@@ -9,19 +9,21 @@ from itertools import product
 
 from paddle_tune.cli import tuning
 from paddle_tune.cli.arguments import add_choices, add_reach_arguments, reach_of
-from paddle_tune.cli.output import notice
 from paddle_tune.errors import InputError
 from paddle_tune.models import Layer, load_layers
 from paddle_tune.models.presets import DEFAULT_PRESET
 from paddle_tune.models.sharding import BIASES
+from paddle_tune.printing import notice
 from paddle_tune.store.cell import Cell, Reach
-from paddle_tune.tuning import plan, pretune_plan
-from paddle_tune.tuning.pretune_plan import Call, Recipe
+from paddle_tune.tuning import plan, tables
+from paddle_tune.tuning.op import Call
+from paddle_tune.tuning.workloads.matmul import MatmulOp, MixedMmOp
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     tuning.add_tuning_arguments(parser, presets=True)
-    parser.add_argument("--dtype", choices=pretune_plan.DTYPES, help="(default: bfloat16)")
+    dtypes = list(dict.fromkeys(op.dtype for op in MatmulOp.variants()))
+    parser.add_argument("--dtype", choices=dtypes, help="(default: bfloat16)")
     add_reach_arguments(parser)
     add_choices(
         parser,
@@ -50,25 +52,34 @@ def run(args: argparse.Namespace) -> int:
         args.model = DEFAULT_PRESET
     variant_flags = "dtype", "max-tokens", "max-reqs", "layout", "weights", "bias", "tf32"
     tuning.check_source(args, *variant_flags)
-    recipes = [
-        Recipe(args.dtype or "bfloat16", layout == "nk", weights == "int8", args.tf32, bias)
-        for layout, weights, bias in product(
-            args.layout or ["kn"], args.weights or ["float"], args.bias or [None]
-        )
+    ops = [
+        _op(args, layout == "nk", weights == "int8")
+        for layout, weights in product(args.layout or ["kn"], args.weights or ["float"])
     ]
     layers = _layers_of_sizes(args) if args.model is None else _layers_of_model(args)
-    calls = [call for recipe in recipes for call in pretune_plan.model_calls(layers, recipe)]
+    calls = [
+        call for op, bias in product(ops, args.bias or [None]) for call in op.calls(layers, bias)
+    ]
     shapes, reach = plan.checked(call.shape for call in calls), reach_of(args)
     return tuning.tune_as_asked(
         args,
         shapes,
-        pretune_plan.is_pretuned,
+        "pretune",
         choose=lambda rungs, cpu: _cells(calls, reach, rungs, cpu, may_skip=args.model is not None),
     )
 
 
+def _op(args: argparse.Namespace, transposed: bool, int8: bool) -> MatmulOp | MixedMmOp:
+    floats = MatmulOp(args.dtype or "bfloat16", transposed, tf32=args.tf32)
+    if not int8:
+        return floats
+    if floats.dtype == "float32":
+        raise InputError("int8 weights take 16-bit activations; use --dtype bfloat16 or float16")
+    return MixedMmOp(floats.dtype, transposed)
+
+
 def _layers_of_sizes(args: argparse.Namespace) -> list[Layer]:
-    # A recipe replaces the form of a bias that is there.
+    # --bias replaces the form of a bias that is there.
     return [
         Layer(f"{n}x{k}", "dense", n, k, 0, "", ("row",) if args.bias else ("none",))
         for n, k in tuning.sizes_of(args)
@@ -92,13 +103,13 @@ def _cells(
 ) -> list[Cell]:
     capped = cpu and rungs is None
     if capped and may_skip:
-        calls, slow = pretune_plan.split_for_cpu(calls)
+        calls, slow = plan.split_for_cpu(calls)
         for name in dict.fromkeys(f"{it.layer} ({it.shape.n}x{it.shape.k})" for it in slow):
             notice(f"skipping {name}, which is too slow on the CPU; any --m flag brings it back")
     shapes = dict.fromkeys(call.shape for call in calls)
-    cells = pretune_plan.within(plan.cells_of(shapes, rungs, cpu), calls, reach)
+    cells = plan.within(plan.cells_of(shapes, rungs, cpu), calls, reach)
     if rungs and not cells:
         raise InputError(f"M={rungs[0]} is above --max-tokens {reach.tokens}; raise that")
     if capped:
-        tuning.note_cpu_ladder(cells)
+        tables.note_cpu_ladder(cells)
     return cells

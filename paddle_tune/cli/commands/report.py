@@ -6,8 +6,8 @@ For each shape: time against M for tuned, untuned and the roofline; the winners;
 import argparse
 import os
 
-from paddle_tune.cli.output import counted, notice, notice_some, printable
 from paddle_tune.errors import InputError
+from paddle_tune.printing import counted, notice, notice_some, printable
 from paddle_tune.report.page import render_page
 from paddle_tune.report.spreadsheet import render_csv
 from paddle_tune.store import files, log

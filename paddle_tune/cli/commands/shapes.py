@@ -4,8 +4,8 @@ import argparse
 import json
 
 from paddle_tune.cli.arguments import add_model_arguments
-from paddle_tune.cli.output import notice, print_table
 from paddle_tune.models import load_layers
+from paddle_tune.printing import notice, print_table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

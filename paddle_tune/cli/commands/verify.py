@@ -18,9 +18,9 @@ from paddle_tune.cli.arguments import (
     reach_of,
     rungs_of,
 )
-from paddle_tune.cli.output import counted, first_few, printable
 from paddle_tune.errors import InputError
 from paddle_tune.models import load_layers
+from paddle_tune.printing import counted, first_few, printable
 from paddle_tune.release.coverage import Requirement
 from paddle_tune.release.verify import Verdict, verify_file
 

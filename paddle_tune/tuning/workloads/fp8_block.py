@@ -1,13 +1,17 @@
 """The block-scaled fp8 GEMM in its three layouts, with skewed routing and some empty experts."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from functools import cached_property
+from typing import Literal
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from paddle_tune import _core
+from paddle_tune.models.sharding import Kind
 from paddle_tune.store.cell import Cell
+from paddle_tune.tuning.op import Experts, Op
 from paddle_tune.tuning.workloads.numbers import E4M3, ERROR_BOUNDS
 from paddle_tune.tuning.workloads.protocol import (
     OUT,
@@ -18,7 +22,8 @@ from paddle_tune.tuning.workloads.protocol import (
     ReadRows,
 )
 
-_BLOCK = 128
+_SCALE_BLOCK = 128  # The side of a square of weights that shares a scale.
+_ROW_ALIGNMENT = 128  # Of each expert in the contiguous layout.
 _SCALES = (0.01, 0.03)
 _LARGEST_USUAL_ROWS = 2**19  # Of all experts together.
 # FastDeploy gives this hint at every decode step, when an expert really has a few rows.
@@ -29,11 +34,38 @@ _DECODE_HINT, _DECODE_ROWS = 128, 16
 _EVENNESS = (2, 10**12, 4, 16)
 
 
-def skewed_counts(rows: int, groups: int, evenness: int = _EVENNESS[0]) -> list[int]:
+@dataclass(frozen=True)
+class Fp8BlockOp(Op):
+    command = "grouped"
+
+    layout: Literal["dense", "contiguous", "masked"] = "dense"
+    experts: Experts = 1
+
+    @property
+    def name(self) -> str:
+        return _core.fp8_block_op(self.layout, self.experts)
+
+    def workload(self, cell: Cell, dtype: str) -> "Dense":
+        return {"dense": Dense, "contiguous": Contiguous, "masked": Masked}[self.layout](
+            cell, dtype
+        )
+
+    @property
+    def kinds(self) -> tuple[Kind, ...]:
+        return ("dense",) if self.layout == "dense" else ("expert",)
+
+    @property
+    def largest_usual_m(self) -> int:
+        if self.layout != "contiguous":
+            return self.last_rung
+        return max(_LARGEST_USUAL_ROWS // self.experts, 2 * _ROW_ALIGNMENT)
+
+
+def skewed_counts(rows: int, experts: int, evenness: int = _EVENNESS[0]) -> list[int]:
     """Rows for each expert. By default one gets a few times the mean, and an eighth get none."""
-    chance = np.random.default_rng([groups, evenness])
-    shares = chance.gamma(evenness, size=groups)
-    shares[: (groups + 2 * evenness) // (4 * evenness)] = 0
+    chance = np.random.default_rng([experts, evenness])
+    shares = chance.gamma(evenness, size=experts)
+    shares[: (experts + 2 * evenness) // (4 * evenness)] = 0
     chance.shuffle(shares)
     ends = np.rint(shares.cumsum() / shares.sum() * rows).astype(np.int64)
     return [int(count) for count in np.diff(ends, prepend=0)]
@@ -53,8 +85,8 @@ class Dense(CoreWorkload):
     def __init__(self, cell: Cell, dtype: str) -> None:
         """The output is bfloat16, whatever the dtype."""
         super().__init__(cell)
-        self._groups = int(cell.op.partition(".e")[2] or 1)
-        self._n_blocks, self._k_blocks = -(-cell.n // _BLOCK), -(-cell.k // _BLOCK)
+        self._experts = Fp8BlockOp.of(cell).experts
+        self._n_scales, self._k_scales = -(-cell.n // _SCALE_BLOCK), -(-cell.k // _SCALE_BLOCK)
 
     @cached_property
     def _spans(self) -> list[range]:
@@ -64,7 +96,7 @@ class Dense(CoreWorkload):
     def _row_shape(self) -> tuple[int, ...]:
         return (self.cell.m,)
 
-    def _group_shape(self) -> tuple[int, ...]:
+    def _expert_shape(self) -> tuple[int, ...]:
         return ()
 
     @property
@@ -74,21 +106,21 @@ class Dense(CoreWorkload):
     @property
     def bytes(self) -> float:
         n, k, live = self.cell.n, self.cell.k, self.live_rows()
-        return len(live) * n * k + sum(map(len, live)) * (k + 4 * self._k_blocks + 2 * n)
+        return len(live) * n * k + sum(map(len, live)) * (k + 4 * self._k_scales + 2 * n)
 
     def live_rows(self) -> list[range]:
         return [span for span in self._spans if span]
 
     def operands(self) -> dict[str, Operand]:
-        rows, groups, n, k = self._row_shape(), self._group_shape(), self.cell.n, self.cell.k
-        blocks = self._n_blocks, self._k_blocks
+        rows, experts, n, k = self._row_shape(), self._expert_shape(), self.cell.n, self.cell.k
+        blocks = self._n_scales, self._k_scales
         return {
-            "rhs": Operand(E4M3, (*groups, n, k), is_weight=True),
-            "rhs_scales": Operand("float32", (*groups, *blocks), _SCALES, is_weight=True),
+            "rhs": Operand(E4M3, (*experts, n, k), is_weight=True),
+            "rhs_scales": Operand("float32", (*experts, *blocks), _SCALES, is_weight=True),
             "lhs": Operand(E4M3, (*rows, k)),
             # Column-major with its rows rounded up to 4, as servers pass it.
             "lhs_scales": Operand(
-                "float32", (*rows[:-1], self._k_blocks, -(-rows[-1] // 4) * 4), _SCALES
+                "float32", (*rows[:-1], self._k_scales, -(-rows[-1] // 4) * 4), _SCALES
             ),
             OUT: Operand("bfloat16", (*rows, n), None),
         }
@@ -102,7 +134,7 @@ class Dense(CoreWorkload):
     ) -> tuple[_core.Tensor, _core.Tensor, _core.Tensor, _core.Tensor, _core.Tensor]:
         stored, rows = tensors["lhs_scales"], self._row_shape()
         strides = (*stored.strides[:-2], 1, stored.shape[-1])
-        shape = (*rows, self._k_blocks)
+        shape = (*rows, self._k_scales)
         scales = _core.Tensor(stored.pointer, stored.dtype, shape, strides, stored.device)
         return tensors["lhs"], scales, tensors["rhs"], tensors["rhs_scales"], tensors[OUT]
 
@@ -113,28 +145,24 @@ class Dense(CoreWorkload):
         lhs = read("lhs", rows) * self._along_k(self._lhs_scales(read, rows))
         out = np.empty((len(rows), len(columns)))
         for expert in np.unique(experts):
-            scales = read("rhs_scales", [expert], self._n_blocks * self._k_blocks)
-            scales = scales.reshape(self._n_blocks, -1)[columns // _BLOCK]
+            scales = read("rhs_scales", [expert], self._n_scales * self._k_scales)
+            scales = scales.reshape(self._n_scales, -1)[columns // _SCALE_BLOCK]
             rhs = read("rhs", expert * self.cell.n + columns) * self._along_k(scales)
             out[experts == expert] = lhs[experts == expert] @ rhs.T
         return out
 
     def _lhs_scales(self, read: ReadRows, rows: Indices) -> NDArray[np.float32]:
         padded_rows = self.operands()["lhs_scales"].shape[-1]
-        group, row = np.divmod(rows[:, None], self._row_shape()[-1])
-        elements = (group * self._k_blocks + np.arange(self._k_blocks)) * padded_rows + row
+        matrix, row = np.divmod(rows[:, None], self._row_shape()[-1])
+        elements = (matrix * self._k_scales + np.arange(self._k_scales)) * padded_rows + row
         return read("lhs_scales", elements.ravel(), 1).reshape(elements.shape)
 
     def _along_k(self, scales: NDArray[np.float32]) -> NDArray[np.float64]:
-        return scales.astype(np.float64).repeat(_BLOCK, axis=1)[:, : self.cell.k]
+        return scales.astype(np.float64).repeat(_SCALE_BLOCK, axis=1)[:, : self.cell.k]
 
 
 class Contiguous(Dense):
     """M is the rows of lhs, padding included, over the number of experts."""
-
-    @property
-    def largest_usual_m(self) -> int:
-        return max(_LARGEST_USUAL_ROWS // self._groups, 2 * _BLOCK)
 
     @cached_property
     def _spans(self) -> list[range]:
@@ -142,18 +170,18 @@ class Contiguous(Dense):
 
     def _spans_at(self, evenness: int) -> list[range]:
         m, (total,) = self.cell.m, self._row_shape()
-        tokens = max(m - _BLOCK // 2, -(-m // 8)) * self._groups  # The rest is padding.
+        tokens = max(m - _ROW_ALIGNMENT // 2, -(-m // 8)) * self._experts  # The rest is padding.
         spans, start = [], 0
-        for count in skewed_counts(tokens, self._groups, evenness):
+        for count in skewed_counts(tokens, self._experts, evenness):
             spans.append(range(total)[start : start + count])
-            start += -(-count // _BLOCK) * _BLOCK
+            start += -(-count // _ROW_ALIGNMENT) * _ROW_ALIGNMENT
         return spans
 
     def _row_shape(self) -> tuple[int, ...]:
-        return (self.cell.m * self._groups,)
+        return (self.cell.m * self._experts,)
 
-    def _group_shape(self) -> tuple[int, ...]:
-        return (self._groups,)
+    def _expert_shape(self) -> tuple[int, ...]:
+        return (self._experts,)
 
     @cached_property
     def _m_indices(self) -> Operand:
@@ -176,14 +204,10 @@ class Contiguous(Dense):
 class Masked(Dense):
     """M is the caller's hint, expected_m."""
 
-    @property
-    def largest_usual_m(self) -> int:
-        return _core.last_rung(*self.cell, _core.CPU)
-
     @cached_property
     def _counts(self) -> list[list[int]]:
         mean = _DECODE_ROWS if self.cell.m == _DECODE_HINT else self.cell.m
-        return [skewed_counts(mean * self._groups, self._groups, each) for each in _EVENNESS]
+        return [skewed_counts(mean * self._experts, self._experts, each) for each in _EVENNESS]
 
     @cached_property
     def _spans(self) -> list[range]:
@@ -191,10 +215,10 @@ class Masked(Dense):
         return [range(e * room, e * room + count) for e, count in enumerate(self._counts[0])]
 
     def _row_shape(self) -> tuple[int, ...]:
-        return self._groups, max(self.cell.m, *map(max, self._counts))
+        return self._experts, max(self.cell.m, *map(max, self._counts))
 
-    def _group_shape(self) -> tuple[int, ...]:
-        return (self._groups,)
+    def _expert_shape(self) -> tuple[int, ...]:
+        return (self._experts,)
 
     def operands(self) -> dict[str, Operand]:
         return super().operands() | {"masked_m": _routing(self._counts)}

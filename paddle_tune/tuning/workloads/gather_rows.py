@@ -1,14 +1,17 @@
 """The gather of rows. N is the bytes of a row."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import cached_property
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from paddle_tune import _core
-from paddle_tune.errors import InputError, excerpt
+from paddle_tune.models.sharding import Kind
 from paddle_tune.store.cell import Cell
+from paddle_tune.tuning.op import Op
 from paddle_tune.tuning.workloads.numbers import E4M3, STORAGE
 from paddle_tune.tuning.workloads.protocol import (
     OUT,
@@ -19,10 +22,26 @@ from paddle_tune.tuning.workloads.protocol import (
     ReadRows,
 )
 
-INDEX_DTYPES = ("int64", "int32")
-
 _CACHE_LINE = 128
 _SPARE_ROWS = 7  # So that even one index has a choice.
+
+
+@dataclass(frozen=True)
+class GatherRowsOp(Op):
+    command, takes_any_size, has_k = "pretune", True, False
+
+    dtype: Literal["int64", "int32"] = "int64"  # Of the indices.
+
+    @property
+    def name(self) -> str:
+        return _core.gather_rows_op(self.dtype)
+
+    def workload(self, cell: Cell, dtype: str) -> "GatherRows":
+        return GatherRows(cell, dtype)
+
+    @property
+    def kinds(self) -> tuple[Kind, ...]:
+        return ()  # The embedding comes with the calls of matmul and mixed_mm.
 
 
 class GatherRows(CoreWorkload):
@@ -37,9 +56,7 @@ class GatherRows(CoreWorkload):
     def __init__(self, cell: Cell, dtype: str) -> None:
         """A copy has no use for the dtype."""
         super().__init__(cell)
-        self._index_dtype = cell.op.partition(".")[2]
-        if self._index_dtype not in INDEX_DTYPES:
-            raise InputError(f"{excerpt(cell.op)} names no dtype; write gather_rows.int64")
+        self._index_dtype = GatherRowsOp.of(cell).dtype
         self._spacing = -(-_CACHE_LINE // cell.n)  # Keeps short rows from sharing a line.
         self.bytes = float(cell.m * (2 * cell.n + STORAGE[self._index_dtype].itemsize))
 
@@ -61,9 +78,6 @@ class GatherRows(CoreWorkload):
     def bind(self, tensors: Mapping[str, _core.Tensor], stream: int) -> Launch:
         x, index, out = tensors["x"], tensors["index"], tensors[OUT]
         return lambda config: _core.gather_rows(x, index, out, config=config, stream=stream)
-
-    def live_rows(self) -> list[range]:
-        return [range(self.cell.m)]
 
     def reference(self, read: ReadRows, rows: Indices, columns: Indices) -> NDArray[np.float64]:
         return read("x", self._index[rows])[:, columns].astype(np.float64)

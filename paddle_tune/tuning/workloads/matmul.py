@@ -1,15 +1,20 @@
 """matmul, addmm and mixed_mm: activations times a plain matrix, held as [K,N] or as [N,K]."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from paddle_tune import _core
-from paddle_tune.errors import InputError, excerpt
+from paddle_tune.errors import InputError
+from paddle_tune.models.sharding import BIASES, Bias, Kind, Layer
 from paddle_tune.store.cell import Cell
-from paddle_tune.tuning.workloads.numbers import ERROR_BOUNDS, TF32_BOUND
+from paddle_tune.tuning.op import Call, Op, Shape
+from paddle_tune.tuning.workloads.gather_rows import GatherRowsOp
+from paddle_tune.tuning.workloads.numbers import ERROR_BOUNDS, STORAGE, TF32_BOUND
 from paddle_tune.tuning.workloads.protocol import (
     OUT,
     CoreWorkload,
@@ -24,17 +29,92 @@ _UNIT = (-1.0, 1.0)
 _SCALES = (0.005, 0.02)
 
 
+EMBEDDING = "embedding"
+
+
+@dataclass(frozen=True)
+class MatmulOp(Op):
+    """Also addmm, which is the variants with a bias."""
+
+    command, takes_any_size = "pretune", True
+
+    dtype: Literal["bfloat16", "float16", "float32"] = "bfloat16"
+    transposed: bool = False  # Weights are [N,K].
+    bias: Bias = "none"
+    tf32: bool = False
+
+    def __post_init__(self) -> None:
+        if self.tf32 and self.dtype != "float32":
+            raise InputError(f"TF32 rounds float32 operands, not {self.dtype}; add --dtype float32")
+
+    @property
+    def name(self) -> str:
+        return _core.matmul_op(self.dtype, self.transposed, self.bias, self.tf32)
+
+    def workload(self, cell: Cell, dtype: str) -> "Matmul":
+        return Matmul(cell, dtype)
+
+    @property
+    def kinds(self) -> tuple[Kind, ...]:
+        return "dense", "router", "lm_head"
+
+    @property
+    def recipe(self) -> str:
+        return replace(self, bias="none").name
+
+    def calls(self, layers: Sequence[Layer], form: Bias | None = None) -> list[Call]:
+        """`form` replaces the bias of each layer that has one."""
+        calls = []
+        for layer in (layer for layer in layers if layer.kind in self.kinds):
+            logits = layer.kind == "lm_head"
+            for bias in layer.biases:
+                op = replace(self, bias=bias if bias == "none" else form or bias)
+                calls.append(Call(layer.name, Shape(op.name, layer.n, layer.k), logits))
+            if logits:  # The embedding has its width.
+                row = layer.k * STORAGE[self.dtype].itemsize
+                calls += [Call(EMBEDDING, Shape(op.name, row, 1)) for op in GatherRowsOp.variants()]
+        return calls
+
+    def alternatives(self, layers: Sequence[Layer]) -> list[list[Call]]:
+        return _with_each_bias(self, layers)
+
+
+@dataclass(frozen=True)
+class MixedMmOp(Op):
+    command = "pretune"
+
+    dtype: Literal["bfloat16", "float16"] = "bfloat16"
+    transposed: bool = False
+
+    @property
+    def name(self) -> str:
+        return _core.mixed_mm_op(self.dtype, self.transposed)
+
+    def workload(self, cell: Cell, dtype: str) -> "MixedMm":
+        return MixedMm(cell, dtype)
+
+    def calls(self, layers: Sequence[Layer], form: Bias | None = None) -> list[Call]:
+        """Routers and the LM head stay floats."""
+        floats = [layer for layer in layers if layer.kind not in self.kinds]
+        return super().calls(layers) + MatmulOp(self.dtype, self.transposed).calls(floats, form)
+
+    def alternatives(self, layers: Sequence[Layer]) -> list[list[Call]]:
+        return _with_each_bias(self, layers)
+
+
+def _with_each_bias(op: MatmulOp | MixedMmOp, layers: Sequence[Layer]) -> list[list[Call]]:
+    has_bias = any(layer.biases != ("none",) for layer in layers)
+    return [op.calls(layers), *(op.calls(layers, form) for form in BIASES if has_bias)]
+
+
 class _Product(CoreWorkload):
-    def __init__(self, cell: Cell, dtype: str) -> None:
-        """The op's name gives the dtype."""
+    """The variant gives the dtype."""
+
+    def __init__(self, cell: Cell, op: MatmulOp | MixedMmOp) -> None:
         super().__init__(cell)
-        self._name, _, variant = cell.op.partition(".")
-        self._dtype, *self._variant = variant.split(".")
-        if self._dtype not in ERROR_BOUNDS:
-            raise InputError(f"{excerpt(cell.op)} names no dtype; write {self._name}.bfloat16")
-        self._transposed = "t" in self._variant
+        self._dtype, self._transposed = op.dtype, op.transposed
         self.flops = 2.0 * cell.m * cell.n * cell.k
-        self.tolerance = TF32_BOUND if "tf32" in self._variant else ERROR_BOUNDS[self._dtype]
+        self.tolerance = ERROR_BOUNDS[op.dtype]
 
     def operands(self) -> dict[str, Operand]:
         raise NotImplementedError
@@ -42,9 +122,6 @@ class _Product(CoreWorkload):
     @property
     def bytes(self) -> float:
         return sum(each.size for name, each in self.operands().items() if name != "workspace")
-
-    def live_rows(self) -> list[range]:
-        return [range(self.cell.m)]
 
     def _matrices(self, weight_dtype: str, typical_term: float) -> dict[str, Operand]:
         _, m, n, k = self.cell
@@ -66,33 +143,40 @@ class _Product(CoreWorkload):
 
 
 class Matmul(_Product):
-    """Also addmm."""
+    def __init__(self, cell: Cell, dtype: str) -> None:
+        self._op = MatmulOp.of(cell)
+        super().__init__(cell, self._op)
+        if self._op.tf32:
+            self.tolerance = TF32_BOUND
 
     def operands(self) -> dict[str, Operand]:
         _, m, n, k = self.cell
         operands = self._matrices(self._dtype, typical_term=1 / 3)
-        if self._name == "addmm":
+        if self._op.bias != "none":
             reach = math.sqrt(k) / 2  # As large as the products, so that a lost bias shows.
-            shape = (m, n) if "full" in self._variant else (n,)
+            shape = (m, n) if self._op.bias == "full" else (n,)
             operands["bias"] = Operand(self._dtype, shape, (-reach, reach))
         return operands | {"workspace": Operand("int8", (_WORKSPACE,), None)}
 
     def bind(self, tensors: Mapping[str, _core.Tensor], stream: int) -> Launch:
         a, b, out = tensors["a"], self._b(tensors), tensors[OUT]
-        bias, workspace, tf32 = tensors.get("bias"), tensors["workspace"], "tf32" in self._variant
+        bias, workspace, tf32 = tensors.get("bias"), tensors["workspace"], self._op.tf32
         return lambda config: _core.matmul(
             a, b, out, bias=bias, tf32=tf32, config=config, workspace=workspace, stream=stream
         )
 
     def reference(self, read: ReadRows, rows: Indices, columns: Indices) -> NDArray[np.float64]:
         out = super().reference(read, rows, columns)
-        if self._name == "addmm":
-            out += read("bias", rows if "full" in self._variant else [0])[:, columns]
+        if self._op.bias != "none":
+            out += read("bias", rows if self._op.bias == "full" else [0])[:, columns]
         return out
 
 
 class MixedMm(_Product):
     """Measured with int8 weights and a scale. The entry also serves uint8, and no scale."""
+
+    def __init__(self, cell: Cell, dtype: str) -> None:
+        super().__init__(cell, MixedMmOp.of(cell))
 
     def operands(self) -> dict[str, Operand]:
         scale = Operand(self._dtype, (self.cell.n,), _SCALES, is_weight=True)

@@ -1,33 +1,34 @@
-"""All that the tuner knows of an op."""
+"""All that the search knows of a cell."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from paddle_tune import _core
-from paddle_tune.store.cell import LADDER, Cell
+from paddle_tune.store.cell import Cell
 from paddle_tune.tuning.workloads.numbers import STORAGE
 
 Indices = NDArray[np.int64]
 Launch = Callable[[str], None]  # Makes one call with the given config.
 
-OUT = "out"  # The operand that is checked: floats, with rows of its last dimension.
+OUT = "out"  # The output of an op that has only one.
 
 
 @dataclass(frozen=True)
 class Operand:
     dtype: str
     shape: tuple[int, ...]
-    # Random values in this range (e4m3 and int8 have their own), these bytes, or left as found.
+    # Random values in this range (e4m3 and int8 have their own), these bytes, or, for an output
+    # or a workspace, left as found.
     contents: tuple[float, float] | bytes | None = (0.0, 0.0)
     is_weight: bool = False  # Has several copies, so that each timed call reads it from memory.
     # Other contents, which timed calls take in turn with the first. Only the first is checked.
     alternatives: tuple[bytes, ...] = ()
-    # Of the output: the usual size of a value. A sample that cancels to less is judged by this.
+    # Of an output: the usual size of a value. A sample that cancels to less is judged by this.
     typical: float = 0.0
 
     @property
@@ -46,6 +47,15 @@ class ReadRows(Protocol):
         """
 
 
+class Expected(NamedTuple):
+    """What a call must leave in one output: floats, with rows of its last dimension."""
+
+    live_rows: list[range]  # Those that must be written.
+    # The exact values at some of those rows, and at some columns.
+    reference: Callable[[ReadRows, Indices, Indices], NDArray[np.float64]]
+    tolerance: float  # The largest relative error allowed, in the Frobenius norm.
+
+
 class Workload(Protocol):
     """One cell of one op."""
 
@@ -53,39 +63,35 @@ class Workload(Protocol):
     def flops(self) -> float: ...
     @property
     def bytes(self) -> float: ...
-    @property
-    def largest_usual_m(self) -> int:
-        """Where the ladder ends unless the user asks for more."""
-
-    @property
-    def tolerance(self) -> float:
-        """The largest relative error allowed, in the Frobenius norm."""
-
     def candidates(self, device: int) -> dict[str, float]:
         """The predicted microseconds of each config, best first."""
 
     def heuristic(self, device: int) -> str: ...
     def operands(self) -> dict[str, Operand]: ...
     def bind(self, tensors: Mapping[str, _core.Tensor], stream: int) -> Launch: ...
-    def live_rows(self) -> list[range]:
-        """The rows of the output that a call must write."""
-
-    def reference(self, read: ReadRows, rows: Indices, columns: Indices) -> NDArray[np.float64]:
-        """The exact output at these live rows and columns."""
+    def outputs(self) -> dict[str, Expected]:
+        """By the operand's name."""
 
 
 Describe = Callable[[Cell, str], Workload]  # From a cell and the dtype of the output.
 
 
 class CoreWorkload:
-    """The part of a workload that the core answers for each of its own ops."""
+    """The part of a workload that the core answers. One with several outputs replaces `outputs`."""
+
+    tolerance: float
 
     def __init__(self, cell: Cell) -> None:
         self.cell = cell
 
-    @property
-    def largest_usual_m(self) -> int:
-        return LADDER[-1]
+    def outputs(self) -> dict[str, Expected]:
+        return {OUT: Expected(self.live_rows(), self.reference, self.tolerance)}
+
+    def live_rows(self) -> list[range]:
+        return [range(self.cell.m)]
+
+    def reference(self, read: ReadRows, rows: Indices, columns: Indices) -> NDArray[np.float64]:
+        raise NotImplementedError
 
     def candidates(self, device: int) -> dict[str, float]:
         return dict(_core.candidates(*self.cell, device))

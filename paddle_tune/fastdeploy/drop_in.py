@@ -1,10 +1,6 @@
 """FastDeploy's and DeepGEMM's names, argument order and quirks, over our ops."""
 
-import importlib
-import logging
-import sys
-from collections.abc import Callable, Iterable
-from types import ModuleType
+from collections.abc import Iterable
 from typing import Any
 
 from paddle_tune import _core, ops, runtime
@@ -13,23 +9,6 @@ from paddle_tune.ops import _fp8int4
 from paddle_tune.ops._fp8_block import Scaled
 from paddle_tune.ops._paddle import Tensor, paddle, traced_whole
 
-_GEMM_NAMES = (
-    "scaled_gemm_f8_i4_f16",
-    "scaled_gemm_f8_i4_f16_weight_quantize",
-    "tune_scaled_gemm_f8_i4_f16",
-)
-_DEEP_GEMM_NAMES = (
-    "fp8_gemm_nt",
-    "gemm_fp8_fp8_bf16_nt",
-    "m_grouped_fp8_gemm_nt_contiguous",
-    "m_grouped_fp8_gemm_nt_masked",
-    "m_grouped_gemm_fp8_fp8_bf16_nt_contiguous",
-    "m_grouped_gemm_fp8_fp8_bf16_nt_masked",
-)
-__all__ = ["install"]
-__all__ += [*_GEMM_NAMES, *_DEEP_GEMM_NAMES]
-
-_OPS_MODULE = "fastdeploy.model_executor.ops.gpu"
 _HALF_DTYPES = ("float16", "bfloat16")
 
 
@@ -89,17 +68,13 @@ def tune_scaled_gemm_f8_i4_f16(
 
     As in FastDeploy, the last two arguments do nothing. Its default dtype stands for bfloat16.
     """
-    from paddle_tune.cli.tuning import tune_shapes  # Serving does not pay for this import.
+    from paddle_tune.tuning.api import tune_shapes  # Serving does not pay for this import.
 
     ns, ks = checked.integers("ns", ns), checked.integers("ks", ks)
     if len(ns) != len(ks) or not ns:
         raise ValueError(f"ns and ks must pair up, but they hold {len(ns)} and {len(ks)} sizes")
     dtype = "bfloat16" if dtype == "int8" else checked.dtype_name("dtype", dtype, _HALF_DTYPES)
-    op, shapes = _core.fp8int4_op(), list(zip(ns, ks, strict=True))
-    for n, k in shapes:
-        if reason := _core.why_unsupported(op, n, k):
-            raise ValueError(reason)
-    if tune_shapes(op, shapes, runtime.TUNE_FILE, dtype) != 0:
+    if not tune_shapes(_core.fp8int4_op(), zip(ns, ks, strict=True), runtime.TUNE_FILE, dtype):
         raise RuntimeError(f"some cells could not be tuned; the rest are in {runtime.TUNE_FILE}")
     runtime.load(runtime.TUNE_FILE)
 
@@ -135,57 +110,3 @@ def m_grouped_fp8_gemm_nt_masked(
 gemm_fp8_fp8_bf16_nt = fp8_gemm_nt
 m_grouped_gemm_fp8_fp8_bf16_nt_contiguous = m_grouped_fp8_gemm_nt_contiguous
 m_grouped_gemm_fp8_fp8_bf16_nt_masked = m_grouped_fp8_gemm_nt_masked
-
-
-def install() -> list[str]:
-    """Puts the functions above into FastDeploy, and returns the dotted names that it set.
-
-    Call it in every worker before weights are loaded: the GEMM reads only what our own quantiser
-    packed. Modules of FastDeploy that have already imported an original get ours too.
-    """
-    gpu_ops = _import_if_present(_OPS_MODULE)
-    if gpu_ops is None:
-        raise ModuleNotFoundError(f"install() needs FastDeploy, but {_OPS_MODULE} is not there")
-    deep_gemm = getattr(gpu_ops, "deep_gemm", None) or _import_if_present(
-        f"{_OPS_MODULE}.deep_gemm"
-    )
-    homes: list[tuple[str, object, tuple[str, ...]]] = [(_OPS_MODULE, gpu_ops, _GEMM_NAMES)]
-    if deep_gemm is not None:  # FastDeploy's builds for Ada have none.
-        homes.append((f"{_OPS_MODULE}.deep_gemm", deep_gemm, _DEEP_GEMM_NAMES))
-
-    changed = []
-    originals = []
-    for path, home, names in homes:
-        for name in names:
-            original, ours = getattr(home, name, None), globals()[name]
-            if original is not ours:
-                setattr(home, name, ours)
-                changed.append(f"{path}.{name}")
-                if callable(original):
-                    originals.append((original, ours))
-    changed += _rebind_copies(originals)
-    logging.getLogger("paddle_tune").info("installed into FastDeploy: %s", ", ".join(changed))
-    return changed
-
-
-def _import_if_present(name: str) -> ModuleType | None:
-    try:
-        return importlib.import_module(name)
-    except ModuleNotFoundError as error:
-        if not f"{name}.".startswith(f"{error.name}."):
-            raise  # It is there, and one of its own imports failed.
-        return None
-
-
-def _rebind_copies(originals: list[tuple[object, Callable[..., Any]]]) -> list[str]:
-    """Follows `from ... import name as alias` in FastDeploy's modules, by the object's identity."""
-    replacements = {id(original): ours for original, ours in originals}
-    changed = []
-    for path, module in list(sys.modules.items()):
-        if path.partition(".")[0] != "fastdeploy":
-            continue
-        for name, value in list(getattr(module, "__dict__", {}).items()):
-            if id(value) in replacements:
-                setattr(module, name, replacements[id(value)])
-                changed.append(f"{path}.{name}")
-    return changed

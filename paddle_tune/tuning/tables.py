@@ -1,14 +1,14 @@
-"""What the tuning commands print: the plan, the table of winners and the summary."""
+"""What a tune prints: the plan, the table of winners and the summary."""
 
 from collections.abc import Callable, Sequence
 from itertools import groupby
 
-from paddle_tune.cli import DONE, FAILED
-from paddle_tune.cli.output import counted, notice, print_table
+from paddle_tune._core import LADDER
+from paddle_tune.printing import counted, notice, print_table
 from paddle_tune.store import log
-from paddle_tune.store.cell import LADDER, Cell
+from paddle_tune.store.cell import Cell
 from paddle_tune.store.files import StrPath
-from paddle_tune.tuning import Summary
+from paddle_tune.tuning.session import Summary
 
 
 def print_plan(cells: Sequence[Cell], left: Sequence[Cell]) -> None:
@@ -24,8 +24,14 @@ def print_plan(cells: Sequence[Cell], left: Sequence[Cell]) -> None:
     notice(f"would tune {counted(len(left), 'cell')}; nothing was written")
 
 
-def conclude(summary: Summary, output: StrPath) -> int:
-    """Prints the table and the summary, and returns the exit status."""
+def note_cpu_ladder(cells: Sequence[Cell]) -> None:
+    if cells:
+        last = max(cell.m for cell in cells)
+        notice(f"on the CPU the ladder stops at M={last} or sooner; --m-max goes further")
+
+
+def conclude(summary: Summary, output: StrPath) -> bool:
+    """Prints the table and the summary, and tells whether the tune succeeded."""
     if summary.results:
         _print_results(summary.results)
     parts = [f"tuned {counted(len(summary.results), 'cell')} into {output}"]
@@ -43,7 +49,7 @@ def conclude(summary: Summary, output: StrPath) -> int:
     # A cell too big for this device could not be served on it either.
     only_too_big = all(fault.kind == "memory" for _, fault in summary.failed)
     has_entries = summary.results or summary.already_tuned
-    return DONE if not summary.failed or (only_too_big and has_entries) else FAILED
+    return not summary.failed or (only_too_big and bool(has_entries))
 
 
 def _print_results(results: Sequence[log.Winner]) -> None:

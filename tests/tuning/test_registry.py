@@ -1,0 +1,164 @@
+"""One description tells every part of the tuner about an op."""
+
+import ctypes
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import pytest
+from command_line import ROOT, TINY_MODEL, run, write_json
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from paddle_tune import _core
+from paddle_tune.heuristic import sampling
+from paddle_tune.models import load_model
+from paddle_tune.release.coverage import Requirement, measure_coverage
+from paddle_tune.runtime.misses import MissList
+from paddle_tune.store.cell import Cell
+from paddle_tune.tuning import describe, output_check, plan, registry
+from paddle_tune.tuning.arena import Arena
+from paddle_tune.tuning.op import DESCRIBED, Experts, Op
+from paddle_tune.tuning.workloads.fp8_block import Fp8BlockOp
+from paddle_tune.tuning.workloads.fp8int4 import Groupsize
+from paddle_tune.tuning.workloads.protocol import CoreWorkload, Expected, Operand
+
+
+def test_the_core_takes_every_variant_and_agrees_on_its_name():
+    ops = registry.variants()
+    assert len({op.name for op in ops}) == len(ops) >= 41
+    for op in ops:
+        k = 128 if op.has_k else 1
+        assert registry.parse(op.name) == registry.find_variant(op.variant) == op
+        assert _core.variant(op.name, 1, 128, k, _core.CPU) == op.variant
+        assert (_core.why_unsupported(op.name, 13, k) is None) == op.takes_any_size
+
+
+parts = st.sampled_from(
+    ["e1", "e33", "e0", "e01", "g32", "g48", "zeros", "fast", "t", "full", "tf32"]
+)
+stems = st.sampled_from(sorted({op.variant for op in registry.variants()} | {"matmul", "x"}))
+
+
+@settings(max_examples=300, deadline=None, derandomize=True)
+@given(stems, st.lists(parts, max_size=2))
+def test_a_name_parses_exactly_when_the_core_has_it(stem, suffixes):
+    name = ".".join([stem, *suffixes])
+    is_known = any(_core.why_unsupported(name, 128, k) is None for k in (1, 128))
+    assert (registry.find(name) is not None) == is_known
+
+
+def test_fields_are_typed():
+    assert registry.parse("fp8_grouped_masked.e33") == Fp8BlockOp("masked", experts=33)
+    assert vars(registry.parse("scaled_gemm_f8_i4_f16.g64.zeros")) == {
+        "groupsize": 64,
+        "zero_points": True,
+        "fast_accum": False,
+    }
+
+
+def test_only_the_registry_takes_a_name_apart():
+    taking_apart = re.compile(r"\bop\.(partition|split|startswith|replace)\(")
+    sources = (ROOT / "paddle_tune").rglob("*.py")
+    assert [path.name for path in sources if taking_apart.search(path.read_text())] == []
+
+
+@pytest.fixture
+def new_op(monkeypatch):
+    """An op for experts that `fp8int4` tunes. The core's masked op stands in for its kernels."""
+
+    @dataclass(frozen=True)
+    class Int4Experts(Op):
+        command = "fp8int4"
+        kinds = ("expert",)
+
+        layout: Literal["offsets"]
+        groupsize: Groupsize
+        experts: Experts
+
+        @property
+        def name(self):
+            return f"new_{self.layout}.g{max(self.groupsize, 0)}.e{self.experts}"
+
+        def workload(self, cell, dtype):
+            return describe(cell._replace(op=Fp8BlockOp("masked", self.experts).name))
+
+    for name in "why_unsupported", "last_rung":
+        real = getattr(_core, name)
+
+        def ask(op, *rest, real=real):
+            return real(re.sub(r"new_offsets.g\d+", "fp8_grouped_masked", op), *rest)
+
+        monkeypatch.setattr(_core, name, ask)
+    yield
+    DESCRIBED.remove(Int4Experts)
+    registry.find.cache_clear()
+
+
+def test_one_description_reaches_plans_misses_coverage_and_the_heuristic(new_op, tmp_path):
+    model = write_json(tmp_path / "config.json", TINY_MODEL | {"num_local_experts": 4})
+    dry = "fp8int4", "--dry-run", "--device", "cpu", "--force", "--output", tmp_path / "f"
+    lines = run(*dry, "--model", model, "--ep", 2, "--groupsize", 32, "--m", 1).out.splitlines()
+    assert sorted(line.split()[:3] for line in lines[1:]) == [
+        ["new_offsets.g32.e2", "192", "64"],
+        ["new_offsets.g32.e2", "64", "96"],
+        ["scaled_gemm_f8_i4_f16.g32", "128", "64"],
+        ["scaled_gemm_f8_i4_f16.g32", "64", "64"],
+    ]
+
+    MissList(tmp_path / "m").add([("new_offsets.g0.e9-4x64x96", "A"), ("later-1x16x16", "A")])
+    finished = run(*dry, "--from-misses", tmp_path / "m")
+    assert ("new_offsets.g0.e9" in finished.out, "skipping 'later'" in finished.err) == (True, True)
+
+    layers = load_model(model).layers()
+    *held, last = plan.cells_of(plan.model_shapes(layers, plan.ops_of("fp8int4", 64)))
+    coverage = measure_coverage(set(held), Requirement(layers, None, None), on_cpu=False)
+    assert (coverage.missing, coverage.left_out) == ([last], [])
+    assert last == Cell("new_offsets.g64.e4", 1024, 64, 96)
+
+    cells = sampling.sample_cells(["new_offsets.g32"], 20, 1, 0, sampling.Limits(1e12, 1e9))
+    assert len({registry.parse(cell.op).experts for cell in cells}) > 3
+
+
+class Quantising(CoreWorkload):
+    """The real quantize_fp8, which writes values and their scales."""
+
+    def operands(self):
+        _, m, n, _ = self.cell
+        return {
+            "x": Operand("bfloat16", (m, n), (-3, 3)),
+            "values": Operand("float8_e4m3fn", (m, n), None),
+            "scales": Operand("float32", (m, n // 128), None),
+        }
+
+    def outputs(self):
+        def scales(read, rows, columns):
+            return np.abs(read("x", rows)).reshape(len(rows), -1, 128).max(2)[:, columns] / 448.0
+
+        def values(read, rows, columns):
+            return read("x", rows)[:, columns] / scales(read, rows, columns // 128)
+
+        rows = self.live_rows()
+        return {"values": Expected(rows, values, 0.04), "scales": Expected(rows, scales, 1e-6)}
+
+
+@pytest.mark.parametrize(
+    ("name", "offset", "byte", "reason"),
+    [
+        ("x", 0, None, None),
+        ("values", 0, 0xFF, "in values, at least 2 outputs were not written"),
+        ("values", 5 * 256, 0, "in values, it wrote past the end"),
+        ("scales", 0, 0, "in scales, the relative error"),
+        ("scales", 5 * 2 * 4, 0, "in scales, it wrote past the end"),
+    ],
+)
+def test_every_output_of_a_workload_is_checked(name, offset, byte, reason):
+    workload, arena = Quantising(Cell("quantize_fp8", 5, 256, 1)), Arena(_core.CPU)
+    arena.lay_out(workload.operands())
+    output_check.poison_output(arena, workload)
+    _core.quantize_fp8(*arena.tensors(0).values(), groupsize=128)
+    if byte is not None:
+        ctypes.memset(arena.address(name) + offset, byte, 4)
+    verdict = output_check.why_wrong(arena, workload)
+    assert verdict.startswith(reason) if reason else verdict is None
