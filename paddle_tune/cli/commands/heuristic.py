@@ -204,8 +204,8 @@ def _fit(args: argparse.Namespace) -> int:
 
 def _is_worth_keeping(model: Model, scores: list[tuple[Model, regret.Score]]) -> bool:
     score = next((score for scored, score in scores if scored is model), None)
-    if score is None:
-        notice(f"{model.variant}: no shape was held out, so it may be worse than the cost model")
+    if score is None or score.shapes < 2:  # One shape's verdict is mostly noise.
+        notice(f"{model.variant}: too few shapes were held out to tell if it beats the cost model")
     elif score.regret >= score.cost_model_regret:
         notice(
             f"leaving out {model.variant}: its regret is {score.regret:.1%}, "
