@@ -103,3 +103,10 @@ def test_bad_outputs(tmp_path):
     assert "--output" in refusal("report", file)
     assert "also an input" in refusal("report", file, "--output", file)
     assert "absent" in refusal("report", file, "--csv", tmp_path / "t", "--log", "absent")
+
+
+def test_a_long_winner_wraps_and_so_is_not_clipped(tmp_path):
+    assert run("report", SAMPLE, "--output", tmp_path / "page.html").status == 0
+    page = (tmp_path / "page.html").read_text()
+    assert '<td class="words">kernel=wgmma tile_n=128 split_k=4</td>' in page
+    assert "td.words { white-space: normal; }" in page
