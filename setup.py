@@ -1,6 +1,7 @@
 """Builds the core library with CMake and, where Paddle is installed, the Paddle ops.
 
-PADDLE_TUNE_CUDA=OFF leaves the GPU kernels out, and ON insists on them. CMAKE_ARGS goes to CMake.
+PADDLE_TUNE_CUDA=OFF leaves the GPU kernels out, and ON insists on them. PADDLE_TUNE_CUDA_ARCHS
+limits them to some cards. CMAKE_ARGS goes to CMake.
 """
 
 import os
@@ -43,6 +44,7 @@ class BuildNative(build_ext):
             f"-DPython_EXECUTABLE={sys.executable}",
             f"-Dpybind11_DIR={pybind11.get_cmake_dir()}",
             f"-DPADDLE_TUNE_CUDA={os.environ.get('PADDLE_TUNE_CUDA') or 'AUTO'}",
+            f"-DPADDLE_TUNE_CUDA_ARCHS={os.environ.get('PADDLE_TUNE_CUDA_ARCHS') or 'all'}",
             *shlex.split(os.environ.get("CMAKE_ARGS", "")),
         ]
         jobs = os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL") or str(len(os.sched_getaffinity(0)))

@@ -152,6 +152,7 @@ class DeviceInfo(TypedDict):
 
 class BuildInfo(TypedDict):
     cuda: str | None
+    cuda_archs: list[int]  # Empty unless the build was limited to these.
     compiler: str
     kernel_version: str
     cpu_instructions: str

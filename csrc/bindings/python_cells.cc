@@ -121,8 +121,8 @@ py::tuple config_parts(std::string_view text) {
 }
 
 py::dict build_info() {
-  return py::dict("cuda"_a = cuda_version(), "compiler"_a = compiler_version(),
-                  "kernel_version"_a = kernel_version(),
+  return py::dict("cuda"_a = cuda_version(), "cuda_archs"_a = cuda_archs(),
+                  "compiler"_a = compiler_version(), "kernel_version"_a = kernel_version(),
                   "cpu_instructions"_a = cpu::has_avx2() ? "avx2" : "baseline");
 }
 

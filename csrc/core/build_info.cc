@@ -4,6 +4,8 @@
 #include <cuda_runtime_api.h>
 #endif
 
+#include <algorithm>
+
 #include "core/error.h"
 
 namespace paddle_tune {
@@ -29,5 +31,16 @@ std::optional<std::string> driver_version() { return std::nullopt; }
 
 std::string compiler_version() { return __VERSION__; }
 std::string kernel_version() { return PADDLE_TUNE_KERNEL_VERSION; }
+std::vector<int> cuda_archs() { return {PADDLE_TUNE_CUDA_ARCHS}; }
+
+void check_is_built_for(const DeviceInfo& gpu) {
+  const std::vector<int> archs = cuda_archs();
+  if (archs.empty() || std::count(archs.begin(), archs.end(), gpu.compute_capability)) return;
+  std::string built;
+  for (const int arch : archs) built += concat(built.empty() ? "" : ",", arch);
+  fail(gpu.name, " is sm_", gpu.compute_capability,
+       ", but paddle_tune was built with PADDLE_TUNE_CUDA_ARCHS=", built,
+       "; install it again with that unset, or set to native");
+}
 
 }  // namespace paddle_tune

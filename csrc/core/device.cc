@@ -7,6 +7,7 @@
 #include <fstream>
 #include <mutex>
 
+#include "core/build_info.h"
 #include "core/cpu/threads.h"
 #include "core/error.h"
 
@@ -142,6 +143,12 @@ std::string why_no_gpu() {
   }
   const cudaError_t status = cudaGetDeviceCount(&count);
   cudaGetLastError();
+  if (status == cudaErrorInsufficientDriver) {
+    constexpr int kMajor = CUDART_VERSION / 1000;
+    return concat("the driver runs CUDA ", *driver_version(), ", but paddle_tune was built with ",
+                  *cuda_version(), "; install a driver for CUDA ", kMajor,
+                  ", or build with an nvcc of the driver's major version");
+  }
   return status == cudaSuccess ? (count ? "" : "no GPU is visible") : cudaGetErrorString(status);
 }
 

@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "core/build_info.h"
 #include "core/cuda_error.h"
 #include "core/error.h"
 
@@ -42,6 +43,7 @@ CUfunction prepared(const void* kernel, bool takes_shared_memory, const DeviceIn
   thread_local std::map<std::pair<const void*, int>, CUfunction> functions;
   CUfunction& function = functions[{kernel, device.index}];
   if (function) return function;
+  check_is_built_for(device);
   if (takes_shared_memory) {
     check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                     device.shared_bytes_per_block),

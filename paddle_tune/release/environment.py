@@ -47,7 +47,7 @@ def examine() -> Iterator[Finding]:
     detail = f"{cpu['name']}, {cpu['processors']} threads, {build['cpu_instructions']}"
     yield Finding("CPU", "ok", detail)
     gpus = [_core.device_info(index) for index in range(_core.gpu_count())]
-    yield from map(_gpu, range(len(gpus)), gpus)
+    yield from (_gpu(index, info, build["cuda_archs"]) for index, info in enumerate(gpus))
     if not gpus:
         yield Finding("GPU", "note", f"none, so the CPU kernels run ({_core.why_no_gpu()})")
     if driver := _core.driver_version():
@@ -58,11 +58,14 @@ def examine() -> Iterator[Finding]:
     yield from _other_variables()
 
 
-def _gpu(index: int, info: "paddle_tune._core.DeviceInfo") -> Finding:
+def _gpu(index: int, info: "paddle_tune._core.DeviceInfo", built_for: list[int]) -> Finding:
     capability = info["compute_capability"]
     facts = f"{info['name']}, sm_{capability}, {info['memory_bytes'] / 2**30:.0f} GiB"
     if capability < _OLDEST_GPU:
         return Finding(f"GPU {index}", "problem", f"{facts}; fp8 needs sm_{_OLDEST_GPU} or later")
+    if built_for and capability not in built_for:
+        setting = f"PADDLE_TUNE_CUDA_ARCHS={','.join(map(str, built_for))}"
+        return Finding(f"GPU {index}", "problem", f"{facts}; install again without {setting}")
     if capability != _HOPPER:
         return Finding(f"GPU {index}", "note", f"{facts}; the block-scaled ops need sm_{_HOPPER}")
     return Finding(f"GPU {index}", "ok", facts)

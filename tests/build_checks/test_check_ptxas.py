@@ -10,7 +10,7 @@ ptxas info    : Function properties for _Z4gemmv
     {stack} bytes stack frame, {stores} bytes spill stores, {loads} bytes spill loads
 ptxas info    : Used 168 registers, used 1 barriers
 """
-CLEAN = KERNEL.format(stack=16, stores=0, loads=0)
+CLEAN = KERNEL.format(stack=0, stores=0, loads=0)
 SERIALISED = (
     "ptxas info    : (C7510) Potential Performance Loss: wgmma.mma_async instructions are "
     "serialized due to function call in the function '_Z4slowv'\n"
@@ -28,10 +28,11 @@ def check(path):
         (CLEAN * 2, 0, "2 functions"),
         (CLEAN + KERNEL.format(stack=8, stores=20, loads=0), 1, "_Z4gemmv: 8 bytes stack"),
         (KERNEL.format(stack=8, stores=0, loads=100) + CLEAN, 1, "100 bytes spill loads"),
+        (CLEAN + KERNEL.format(stack=512, stores=0, loads=0), 1, "512 bytes stack frame"),
         (SERIALISED + CLEAN, 1, "_Z4slowv"),
         ("ninja: no work to do.\n", 1, "no kernel"),
     ],
-    ids=["clean", "stores", "loads", "serialised", "nothing compiled"],
+    ids=["clean", "stores", "loads", "stack frame", "serialised", "nothing compiled"],
 )
 def test_verdict(tmp_path, log, status, said):
     (tmp_path / "log").write_text(log)

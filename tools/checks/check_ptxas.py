@@ -1,4 +1,7 @@
-"""Fails if a build log, made with `ptxas -v`, shows a register spill or a serialised wgmma."""
+"""Fails if a build log, made with `ptxas -v`, shows local memory or a serialised wgmma.
+
+An array that is indexed at run time lives in a stack frame, though ptxas counts no spill.
+"""
 
 import argparse
 import re
@@ -7,7 +10,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 _FUNCTION = re.compile(r"Function properties for (\S+)")
-_SPILL = re.compile(r"(\d+) bytes spill (?:stores|loads)")
+_LOCAL_MEMORY = re.compile(r"(\d+) bytes (?:stack frame|spill stores|spill loads)")
 _SERIALISED = re.compile(r"Potential Performance Loss.*")  # ptxas's C75xx notes
 
 
@@ -17,7 +20,7 @@ def scan(lines: Iterable[str]) -> tuple[int, list[str]]:
     for line in lines:
         if heading := _FUNCTION.search(line):
             count, function = count + 1, heading[1]
-        elif any(int(size) > 0 for size in _SPILL.findall(line)):
+        elif any(int(size) > 0 for size in _LOCAL_MEMORY.findall(line)):
             problems.append(f"{function}: {line.strip()}")
         elif serialised := _SERIALISED.search(line):
             problems.append(serialised[0].strip())
@@ -34,7 +37,7 @@ def main() -> int:
         parser.exit(2, f"cannot read {log}: {error.strerror}\n")
     if count == 0:
         problems.append(f"{log} reports on no kernel; build with PADDLE_TUNE_PTXAS_VERBOSE=ON")
-    print("\n".join(problems) or f"{count} functions: no spills and no serialised wgmma")
+    print("\n".join(problems) or f"{count} functions: no local memory and no serialised wgmma")
     return 1 if problems else 0
 
 

@@ -6,6 +6,7 @@
 #include <type_traits>
 #include <utility>
 
+#include "core/build_info.h"
 #include "core/cuda_error.h"
 #include "core/measure/workbench.h"
 
@@ -71,6 +72,7 @@ class GpuWorkbench : public Workbench {
   explicit GpuWorkbench(const DeviceInfo& device)
       : blocks_(device.processors * kBlocksPerProcessor),
         eviction_bytes_(round_up(kEvictionFactor * device.l2_bytes, sizeof(uint4))) {
+    check_is_built_for(device);
     check_cuda(cudaSetDevice(device.index), "selecting the GPU");
     check_cuda(cudaDeviceGetPCIBusId(bus_id_, sizeof bus_id_, device.index), "naming the GPU");
     cudaStream_t stream = nullptr;
