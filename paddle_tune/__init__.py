@@ -47,5 +47,20 @@ if not TYPE_CHECKING:  # A type checker would otherwise accept any misspelt name
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
+# The core's listeners. The runtime is imported only when the core first has something to tell it.
+
+
+def _on_setting(name: str, value: str) -> None:
+    from paddle_tune.runtime import apply_setting
+
+    apply_setting(name, value)
+
+
+def _on_news() -> None:
+    from paddle_tune.runtime import deliver_news
+
+    deliver_news()
+
+
 def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})

@@ -248,11 +248,11 @@ def reset_counters() -> None: ...
 def missed_cells() -> list[tuple[str, str]]:
     """Each (key, device name) that has missed, once."""
 
-def watch_environment(applied: dict[str, bytes]) -> None:
-    """Names the variables that needs_refresh() compares, and has each cell looked up anew."""
+def refresh() -> None:
+    """Tells the runtime of waiting news, and of each of its variables that has changed."""
 
-def needs_refresh() -> bool:
-    """Whether a watched variable has changed, or news is waiting."""
+def forget_environment() -> None:
+    """Has the next refresh() report every variable."""
 
 def take_news() -> tuple[list[str], list[tuple[str, str]]]:
     """The warnings and missed cells since the last call."""

@@ -24,6 +24,7 @@ SOURCES = PACKAGE / "csrc" if (PACKAGE / "csrc").is_dir() else PACKAGE.parent / 
 _ENTRY = SOURCES / "bindings" / "paddle_ops.cc"
 _CORE_LIBRARY = "paddle_tune_core"
 _PREFIX = "paddle_ops-"
+_ARCHITECTURES = "PADDLE_CUDA_ARCH_LIST"
 _OLDEST_PADDLE = (3, 3)
 _UNNUMBERED_PADDLE = (0, 0)  # What a build from Paddle's sources calls itself.
 
@@ -74,14 +75,17 @@ def find_library(directory: Path = PACKAGE) -> Path:
     raise ImportError(f"paddle_tune's Paddle ops {cause}; run `paddle-tune build`")
 
 
-def build_library(directory: Path = PACKAGE) -> Path:
-    """Compiles the binding beside the core library in `directory`, replacing any other."""
+def build_library(directory: Path = PACKAGE, *, as_for_gpu: bool = False) -> Path:
+    """Compiles the binding beside the core library in `directory`, replacing any other.
+
+    `as_for_gpu` compiles it as GPU Paddle would. That needs CUDA's headers, and runs on any Paddle.
+    """
     target = library_path(directory)
     try:
         # Scratch space on the same file system, so that the library appears whole or not at all.
         with tempfile.TemporaryDirectory(dir=directory, prefix=".build-") as scratch:
             output = Path(scratch, target.name)
-            _run_compiler(_link_arguments(directory, output))
+            _run_compiler(_compiler_arguments(directory, output, as_for_gpu))
             output.replace(target)
         for other in _libraries(directory):
             if other != target:
@@ -89,11 +93,6 @@ def build_library(directory: Path = PACKAGE) -> Path:
     except OSError as error:
         raise BuildError(f"cannot write to {directory}: {error.strerror}") from error
     return target
-
-
-def check_gpu_syntax() -> None:
-    """Parses the binding as GPU Paddle would. It needs CUDA's headers, and any Paddle."""
-    _run_compiler(["-fsyntax-only", *_compile_arguments(_describe_extension(cuda=True))])
 
 
 def _refuse_old_paddle(paddle: ModuleType) -> None:
@@ -132,7 +131,13 @@ def _describe_extension(cuda: bool) -> Any:
     writes absolute library paths into the result.
     """
     cpp_extension = import_paddle().utils.cpp_extension
-    extension = cpp_extension.CppExtension([str(_ENTRY)])
+    # GPU Paddle fails on most values of this variable here, and the binding has no kernels.
+    architectures = os.environ.pop(_ARCHITECTURES, None)
+    try:
+        extension = cpp_extension.CppExtension([str(_ENTRY)])
+    finally:
+        if architectures is not None:
+            os.environ[_ARCHITECTURES] = architectures
     if cuda:  # The binding only passes a stream along, so it links nothing of CUDA's.
         headers = _cuda_headers(cpp_extension.cpp_extension.CUDA_HOME)
         extension.include_dirs += [headers, headers / "cccl"]  # CUDA 13 has Thrust in cccl.
@@ -147,19 +152,13 @@ def _cuda_headers(cuda_home: str | None) -> Path:
     raise BuildError("GPU Paddle needs cuda_runtime.h; install the CUDA toolkit or set CUDA_HOME")
 
 
-def _compile_arguments(extension: Any) -> list[str]:
+def _compiler_arguments(directory: Path, output: Path, as_for_gpu: bool) -> list[str]:
+    extension = _describe_extension(cuda=as_for_gpu or import_paddle().is_compiled_with_cuda())
     return [
         *("-std=c++17", "-O2", "-fPIC", "-D_GLIBCXX_USE_CXX11_ABI=1", "-DPADDLE_NO_PYTHON"),
         *extension.extra_compile_args,
         *(f"-I{path}" for path in (SOURCES, *extension.include_dirs)),
         *extension.sources,
-    ]
-
-
-def _link_arguments(directory: Path, output: Path) -> list[str]:
-    extension = _describe_extension(cuda=import_paddle().is_compiled_with_cuda())
-    return [
-        *_compile_arguments(extension),
         *("-shared", "-s", "-o", str(output)),
         *(f"-L{path}" for path in (directory, *extension.library_dirs)),
         # The core lies beside the binding; Paddle's libraries are in memory before it is opened.

@@ -7,6 +7,7 @@ import numpy as np
 from paddle_tune import _core, ops
 from paddle_tune.ops import _arguments as checked
 from paddle_tune.ops._paddle import Tensor, paddle
+from paddle_tune.ops._quantize import quantize_with_float16_scales
 
 __all__ = ["W4A8Linear"]
 
@@ -41,7 +42,7 @@ class W4A8Linear(paddle.nn.Layer):  # type: ignore[misc]
         if not isinstance(linear, paddle.nn.Linear):
             raise TypeError(f"linear must be a paddle.nn.Linear, not {type(linear).__name__}")
         layer = cls(*linear.weight.shape, groupsize=groupsize, bias=linear.bias is not None)
-        layer.weight, layer.scale = ops.quantize_int4(linear.weight.detach(), groupsize)
+        layer.weight, layer.scale = quantize_with_float16_scales(linear.weight.detach(), groupsize)
         if linear.bias is not None:
             layer.bias = linear.bias.detach().astype("float32").clone()
         return layer

@@ -13,10 +13,8 @@ void bind_heuristic(pybind11::module_& module);
 void bind_table(pybind11::module_& module);
 void bind_measure(pybind11::module_& module);
 
-// Calls a function of paddle_tune.runtime.
-void call_runtime(const char* function);
-
-// Has paddle_tune.runtime apply a changed environment and pass on the core's news, if need be.
+// Passes on the core's news, and each watched environment variable that has changed.
 void refresh_runtime();
+void refresh_heuristic();  // Only PADDLE_TUNE_HEURISTIC.
 
 }  // namespace paddle_tune

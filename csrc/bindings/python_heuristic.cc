@@ -14,7 +14,7 @@ namespace {
 using heuristic::Model;
 
 std::vector<std::pair<std::string, double>> candidates(const SearchSpace& space) {
-  call_runtime("refresh_heuristic");
+  refresh_heuristic();
   std::vector<std::pair<std::string, double>> ranked;
   for (const auto& [config, microseconds] : heuristic::rank(space)) {
     ranked.emplace_back(format_config(config), microseconds);

@@ -1,9 +1,8 @@
-// The table, and the core's ties to paddle_tune.runtime.
+// The table, and the core's calls back to whoever keeps it.
 #include <pybind11/stl.h>
 
-#include <algorithm>
 #include <cstdlib>
-#include <map>
+#include <optional>
 #include <tuple>
 
 #include "bindings/python.h"
@@ -16,21 +15,32 @@ namespace py = pybind11;
 namespace paddle_tune {
 namespace {
 
-// The variables as the runtime last applied them; empty until it has. The GIL guards it.
-std::map<std::string, std::string> applied_environment;
+struct Variable {
+  std::string name;
+  std::optional<std::string> applied;
+};
 
-// Asked before every op, and several times faster here than through os.environ.
-bool needs_refresh() {
-  const auto changed = [](const auto& variable) {
-    const char* const value = std::getenv(variable.first.c_str());
-    return variable.second != (value ? value : "");
-  };
-  return usage::has_news() || applied_environment.empty() ||
-         std::any_of(applied_environment.begin(), applied_environment.end(), changed);
+// The GIL guards these.
+Variable variables[] = {{"PADDLE_TUNE_HEURISTIC", {}},
+                        {"PADDLE_TUNE_STRICT", {}},
+                        {"FLAGS_fastdeploy_op_configs", {}},
+                        {"PADDLE_TUNE_MISSES", {}}};
+Variable& heuristic_variable = variables[0];
+py::handle on_setting, on_news;
+
+void deliver_news() {
+  if (usage::has_news()) on_news();
 }
 
-void watch_environment(std::map<std::string, std::string> applied) {
-  applied_environment = std::move(applied);
+// Asked before every op, and several times faster here than through os.environ. A value that
+// raises does not count as applied, and so raises again at the next call.
+void follow(Variable& variable) {
+  const char* const found = std::getenv(variable.name.c_str());
+  if (variable.applied == (found ? found : "")) return;
+  const std::string value = found ? found : "";
+  on_setting(variable.name,
+             py::reinterpret_steal<py::object>(PyUnicode_DecodeFSDefault(value.c_str())));
+  variable.applied = value;
   forget_choices();
 }
 
@@ -38,7 +48,7 @@ void watch_environment(std::map<std::string, std::string> applied) {
 void schedule_news() {
   const auto deliver = [](void*) {
     try {
-      if (usage::has_news()) call_runtime("deliver_news");
+      deliver_news();
       return 0;
     } catch (py::error_already_set& error) {
       error.restore();
@@ -73,12 +83,11 @@ py::list keys_and_devices(const std::vector<usage::Miss>& misses) {
 
 }  // namespace
 
-void call_runtime(const char* function) {
-  py::module_::import("paddle_tune.runtime").attr(function)();
-}
+void refresh_heuristic() { follow(heuristic_variable); }
 
 void refresh_runtime() {
-  if (needs_refresh()) call_runtime("refresh");
+  deliver_news();
+  for (Variable& variable : variables) follow(variable);
 }
 
 void bind_table(py::module_& module) {
@@ -95,17 +104,23 @@ void bind_table(py::module_& module) {
     forget_choices();
   });
   module.def("missed_cells", [] { return keys_and_devices(usage::misses()); });
-  module.def("watch_environment", &watch_environment, "applied"_a);
-  module.def("needs_refresh", &needs_refresh);
+  module.def("refresh", &refresh_runtime);
+  module.def("forget_environment", [] {
+    for (Variable& variable : variables) variable.applied.reset();
+  });
   module.def("take_news", [] {
     const usage::News news = usage::take_news();
     return py::make_tuple(news.warnings, keys_and_devices(news.misses));
   });
 
+  // The package says who hears of settings and news, so that any way to import this module works.
+  const py::module_ package = py::module_::import("paddle_tune");
+  on_setting = py::object(package.attr("_on_setting")).release();
+  on_news = py::object(package.attr("_on_news")).release();
   usage::set_listener(schedule_news);
   py::module_::import("atexit").attr("register")(py::cpp_function([] {
     usage::set_listener(nullptr);
-    if (usage::has_news()) call_runtime("deliver_news");
+    deliver_news();
   }));
 }
 

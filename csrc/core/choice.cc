@@ -1,10 +1,10 @@
 #include "core/choice.h"
 
 #include <atomic>
-#include <mutex>
 
 #include "core/error.h"
 #include "core/heuristic.h"
+#include "core/state_lock.h"
 #include "core/table.h"
 #include "core/usage.h"
 
@@ -34,7 +34,7 @@ size_t Choices::Hash::operator()(const ChoiceKey& key) const {
 }
 
 std::shared_ptr<const Choice> Choices::find(const ChoiceKey& key) const {
-  const std::shared_lock lock(mutex_);
+  const auto lock = lock_state();
   const auto found = made_.find(key);
   if (found == made_.end() || found->second->epoch != current_epoch) return nullptr;
   return found->second;
@@ -51,7 +51,7 @@ std::shared_ptr<const Choice> Choices::make(const ChoiceKey& key, const SearchSp
     choice->why_missed = lookup.reason;
     report_miss(space, lookup);
   }
-  const std::lock_guard lock(mutex_);
+  const auto lock = lock_state();
   return made_[key] = std::move(choice);
 }
 

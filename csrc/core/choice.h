@@ -3,7 +3,6 @@
 
 #include <cstdint>
 #include <memory>
-#include <shared_mutex>
 #include <string>
 #include <unordered_map>
 
@@ -39,7 +38,6 @@ class Choices {
     size_t operator()(const ChoiceKey& key) const;
   };
 
-  mutable std::shared_mutex mutex_;
   std::unordered_map<ChoiceKey, std::shared_ptr<const Choice>, Hash> made_;
 };
 

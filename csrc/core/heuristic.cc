@@ -1,18 +1,17 @@
 #include "core/heuristic.h"
 
 #include <algorithm>
-#include <mutex>
 
 #include "core/error.h"
+#include "core/state_lock.h"
 
 namespace paddle_tune::heuristic {
 namespace {
 
-std::mutex mutex;
 Models loaded;
 
 std::shared_ptr<const Model> model_for(const SearchSpace& space) {
-  const std::lock_guard lock(mutex);
+  const auto lock = lock_state();
   const auto found = loaded.find({space.variant(), space.device().compute_capability});
   return found == loaded.end() ? nullptr : found->second;
 }
@@ -20,7 +19,7 @@ std::shared_ptr<const Model> model_for(const SearchSpace& space) {
 }  // namespace
 
 void set_models(Models models) {
-  const std::lock_guard lock(mutex);
+  const auto lock = lock_state();
   loaded.swap(models);
 }
 

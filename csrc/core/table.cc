@@ -1,11 +1,11 @@
 #include "core/table.h"
 
 #include <algorithm>
-#include <mutex>
 #include <unordered_map>
 
 #include "core/choice.h"
 #include "core/error.h"
+#include "core/state_lock.h"
 #include "core/usage.h"
 
 namespace paddle_tune::table {
@@ -35,11 +35,10 @@ struct Table {
   }
 };
 
-std::mutex mutex;
 Table loaded;
 
 std::vector<Line> lines_of(const std::string& key) {
-  const std::lock_guard lock(mutex);
+  const auto lock = lock_state();
   const auto found = loaded.lines_by_key.find(key);
   return found == loaded.lines_by_key.end() ? std::vector<Line>() : found->second;
 }
@@ -69,7 +68,7 @@ void replace(std::vector<Entry> entries) {
   fresh.lines_by_key.reserve(entries.size());
   fresh.insert(std::move(entries));
   {
-    const std::lock_guard lock(mutex);
+    const auto lock = lock_state();
     std::swap(loaded, fresh);
   }
   usage::allow_warnings_again();
@@ -78,14 +77,14 @@ void replace(std::vector<Entry> entries) {
 
 void add(std::vector<Entry> entries) {
   {
-    const std::lock_guard lock(mutex);
+    const auto lock = lock_state();
     loaded.insert(std::move(entries));
   }
   forget_choices();
 }
 
 size_t size() {
-  const std::lock_guard lock(mutex);
+  const auto lock = lock_state();
   return loaded.size;
 }
 

@@ -1,9 +1,10 @@
 #include "core/usage.h"
 
 #include <atomic>
-#include <mutex>
 #include <unordered_set>
 #include <utility>
+
+#include "core/state_lock.h"
 
 namespace paddle_tune::usage {
 namespace {
@@ -12,7 +13,7 @@ std::atomic<uint64_t> hit_count{0}, miss_count{0};
 std::atomic<bool> news_waiting{false};
 std::atomic<void (*)()> news_listener{nullptr};
 
-std::mutex mutex;  // Guards the rest.
+// The state lock guards these.
 std::vector<Miss> all_misses;
 std::unordered_set<std::string> missed_names, warned_topics;
 News news;
@@ -30,7 +31,7 @@ Counts counts() { return {hit_count.load(), miss_count.load()}; }
 
 void record_miss(const Miss& miss) {
   {
-    const std::lock_guard lock(mutex);
+    const auto lock = lock_state();
     if (missed_names.insert(miss.cell.key() + ' ' + miss.device).second) all_misses.push_back(miss);
     news.misses.push_back(miss);
   }
@@ -38,13 +39,13 @@ void record_miss(const Miss& miss) {
 }
 
 std::vector<Miss> misses() {
-  const std::lock_guard lock(mutex);
+  const auto lock = lock_state();
   return all_misses;
 }
 
 void warn_once(const std::string& topic, const std::string& message) {
   {
-    const std::lock_guard lock(mutex);
+    const auto lock = lock_state();
     if (!warned_topics.insert(topic).second) return;
     news.warnings.push_back(message);
   }
@@ -52,12 +53,12 @@ void warn_once(const std::string& topic, const std::string& message) {
 }
 
 void allow_warnings_again() {
-  const std::lock_guard lock(mutex);
+  const auto lock = lock_state();
   warned_topics.clear();
 }
 
 void reset() {
-  const std::lock_guard lock(mutex);
+  const auto lock = lock_state();
   hit_count = miss_count = 0;
   all_misses.clear();
   missed_names.clear();
@@ -66,7 +67,7 @@ void reset() {
 bool has_news() { return news_waiting.load(std::memory_order_relaxed); }
 
 News take_news() {
-  const std::lock_guard lock(mutex);
+  const auto lock = lock_state();
   news_waiting = false;
   return std::exchange(news, {});
 }

@@ -8,6 +8,7 @@ from paddle_tune.ops import _arguments as checked
 from paddle_tune.ops import _fp8int4
 from paddle_tune.ops._fp8_block import Scaled
 from paddle_tune.ops._paddle import Tensor, paddle, traced_whole
+from paddle_tune.ops._quantize import quantize_with_float16_scales
 
 _HALF_DTYPES = ("float16", "bfloat16")
 
@@ -53,7 +54,7 @@ def scaled_gemm_f8_i4_f16_weight_quantize(
 ) -> list[Tensor]:
     """Weights [K,N] to [y, scale]. The scale is flat, and its bits are always float16's."""
     tag = checked.dtype_name("scale_dtype", scale_dtype, _HALF_DTYPES)
-    weight, scale = ops.quantize_int4(checked.tensor("input", input), groupsize, "float16")
+    weight, scale = quantize_with_float16_scales(checked.tensor("input", input), groupsize)
     return [weight, paddle.view(scale.flatten(), tag)]
 
 

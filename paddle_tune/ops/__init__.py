@@ -9,6 +9,9 @@ from paddle_tune.ops._fp8int4 import fp8int4_gemm
 from paddle_tune.ops._gather import gather_rows
 from paddle_tune.ops._matmul import addmm, matmul, mixed_mm
 from paddle_tune.ops._quantize import pack_int4, quantize_fp8, quantize_int4, unpack_int4
+from paddle_tune.ops._saving import keep_writing_ops
+
+keep_writing_ops()
 
 __all__ = [
     "addmm",

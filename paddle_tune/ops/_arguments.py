@@ -68,6 +68,11 @@ def host_float(name: str, value: float | Tensor) -> float:
     """A number, or the one value of a tensor where the host can wait for it."""
     if type(value) is float:
         return value
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.name in ("uint16", "int8"):
+        raise TypeError(
+            f"{name} is NumPy's {value.dtype}, in which .numpy() gives the bits of bfloat16 and "
+            "float8; pass the tensor itself, or a float"
+        )
     if isinstance(value, numbers.Real):
         return float(value)
     if not isinstance(value, (*_TENSOR_TYPES, np.ndarray)):

@@ -1,9 +1,12 @@
 """Quantising weights to int4 and activations to fp8."""
 
+import warnings
 from typing import Any
 
 from paddle_tune.ops import _arguments as checked
 from paddle_tune.ops._paddle import Tensor, call, traced_whole
+
+_SMALLEST_NORMAL_FLOAT16 = 2.0**-14
 
 
 @traced_whole
@@ -22,6 +25,22 @@ def quantize_int4(
         checked.integer("groupsize", groupsize),
     )
     return weight, scale
+
+
+def quantize_with_float16_scales(w: Tensor, groupsize: int) -> tuple[Tensor, Tensor]:
+    """For callers who have no other scale_dtype. A trained layer may have a few dead channels."""
+    try:
+        return quantize_int4(w, groupsize)
+    except ValueError as error:
+        if "underflows" not in str(error):
+            raise
+        weight, scale = quantize_int4(w, groupsize, "float32")
+        if scale.max() < _SMALLEST_NORMAL_FLOAT16:
+            raise ValueError(
+                "the weights are too small for float16 scales; scale them up"
+            ) from None
+    warnings.warn("some weights below 3e-6 underflow float16 scales, and may be lost", stacklevel=3)
+    return weight, scale.astype("float16")
 
 
 @traced_whole

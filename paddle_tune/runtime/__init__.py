@@ -1,10 +1,11 @@
 """What a serving process keeps: the loaded entries, its settings, and how its calls fared."""
 
-from paddle_tune.runtime.heuristics import load_heuristic, refresh_heuristic
+from paddle_tune.runtime.heuristics import load_heuristic
 from paddle_tune.runtime.state import (
     TUNE_FILE,
     Stats,
     add_entry,
+    apply_setting,
     deliver_news,
     load,
     refresh,
@@ -16,11 +17,11 @@ __all__ = [
     "TUNE_FILE",
     "Stats",
     "add_entry",
+    "apply_setting",
     "deliver_news",
     "load",
     "load_heuristic",
     "refresh",
-    "refresh_heuristic",
     "reset",
     "stats",
 ]

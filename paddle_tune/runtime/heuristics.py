@@ -1,10 +1,9 @@
 """Hands the core its learned models: the shipped ones, then the user's over them."""
 
 import os
-import threading
 
 from paddle_tune import _core
-from paddle_tune.errors import InputError
+from paddle_tune.runtime.lock import LOCK
 from paddle_tune.store import heuristic_file
 from paddle_tune.store.files import StrPath
 
@@ -24,10 +23,8 @@ def _read(path: StrPath) -> _Models:
 _HAS_SHIPPED = _core.build_info()["cuda"] and os.path.exists(heuristic_file.SHIPPED)
 _SHIPPED = _read(heuristic_file.SHIPPED) if _HAS_SHIPPED else {}
 
-_applied_path: str | None = None
 _from_environment: _Models = {}
 _loaded: _Models = {}
-_lock = threading.RLock()
 
 
 def load_heuristic(path: StrPath) -> int:
@@ -36,35 +33,24 @@ def load_heuristic(path: StrPath) -> int:
     Each replaces any earlier model of its op variant and compute capability.
     """
     models = _read(os.fspath(path))
-    with _lock:
+    with LOCK:
         _loaded.update(models)
         _install()
     return len(models)
 
 
-def refresh_heuristic() -> None:
-    """Follows PADDLE_TUNE_HEURISTIC."""
-    global _applied_path, _from_environment
-    path = os.environ.get(VARIABLE, "")
-    with _lock:
-        if path == _applied_path:
-            return
-        try:
-            _from_environment = _read(path) if path else {}
-        except InputError as error:
-            raise InputError(f"{VARIABLE}: {error}") from None
+def follow_variable(path: str) -> None:
+    global _from_environment
+    with LOCK:
+        _from_environment = _read(path) if path else {}
         _install()
-        _applied_path = path
 
 
 def forget() -> None:
     """Goes back to the shipped models."""
-    global _applied_path
-    with _lock:
-        _applied_path = None
-        _from_environment.clear()
+    with LOCK:
         _loaded.clear()
-        _install()
+        follow_variable("")
 
 
 def _install() -> None:

@@ -1,7 +1,6 @@
 """Keeps the core's table and settings in step with load() and the environment."""
 
 import os
-import threading
 import warnings
 from dataclasses import dataclass, field
 from itertools import chain
@@ -10,6 +9,7 @@ from typing import TypedDict
 from paddle_tune import _core
 from paddle_tune.errors import InputError, excerpt
 from paddle_tune.runtime import heuristics
+from paddle_tune.runtime.lock import LOCK
 from paddle_tune.runtime.misses import MissList
 from paddle_tune.store import config_file
 from paddle_tune.store.files import StrPath
@@ -19,7 +19,6 @@ STRICT_VARIABLE = "PADDLE_TUNE_STRICT"
 MISSES_VARIABLE = "PADDLE_TUNE_MISSES"
 TUNE_FILE = config_file.DEFAULT_PATH
 
-_VARIABLES = (CONFIGS_VARIABLE, STRICT_VARIABLE, MISSES_VARIABLE, heuristics.VARIABLE)
 _SWITCH = dict.fromkeys(("1", "true", "on", "yes"), True)
 _SWITCH |= dict.fromkeys(("", "0", "false", "off", "no"), False)
 
@@ -35,7 +34,6 @@ class Stats(TypedDict):
 
 @dataclass
 class _State:
-    environment: dict[str, str] = field(default_factory=lambda: dict.fromkeys(_VARIABLES, ""))
     tuning: bool = False
     from_environment: _Rows = field(default_factory=list)
     loaded: dict[str, _Rows] = field(default_factory=dict)  # By file, oldest first.
@@ -43,7 +41,6 @@ class _State:
 
 
 _state = _State()
-_lock = threading.RLock()
 
 
 def load(path: StrPath) -> int:
@@ -55,7 +52,7 @@ def load(path: StrPath) -> int:
     """
     rows = _read_rows(os.fspath(path))
     name = os.path.realpath(path)
-    with _lock:
+    with LOCK:
         _state.loaded.pop(name, None)
         _state.loaded[name] = rows
         _fill_table()
@@ -74,16 +71,13 @@ def stats() -> Stats:
 
 def refresh() -> bool:
     """Applies any change in the environment, and tells whether tune mode is on."""
-    if _core.needs_refresh():
-        deliver_news()
-        with _lock:
-            _apply_environment()
+    _core.refresh()
     return _state.tuning
 
 
 def add_entry(key: str, device: str, config: str) -> None:
     """Adds a winner of tune mode, which stays until FLAGS_fastdeploy_op_configs changes."""
-    with _lock:
+    with LOCK:
         _state.from_environment.append((key, device, config))
         _core.add_entries([(key, device, config)])
 
@@ -91,14 +85,14 @@ def add_entry(key: str, device: str, config: str) -> None:
 def reset() -> None:
     """Forgets what was loaded, and the counts. The next call reads the environment anew."""
     global _state
-    with _lock:
+    with LOCK:
         _state = _State()
         _fill_table()
         heuristics.forget()
         _core.take_news()
         _core.reset_counters()
         _core.set_strict(False)
-        _core.watch_environment({})
+        _core.forget_environment()
 
 
 def deliver_news() -> None:
@@ -125,29 +119,28 @@ def is_strict(value: str) -> bool:
     return strict
 
 
-def _apply_environment() -> None:
-    """A bad value raises before it counts as applied, and so does again at every call."""
-    wanted = {name: os.environ.get(name, "") for name in _VARIABLES}
-    changed = {name for name in _VARIABLES if wanted[name] != _state.environment[name]}
-    strict = is_strict(wanted[STRICT_VARIABLE])
-    heuristics.refresh_heuristic()
-    if CONFIGS_VARIABLE in changed:
-        _follow_configs_variable(wanted[CONFIGS_VARIABLE])
-    if MISSES_VARIABLE in changed:
-        _state.miss_list = MissList(wanted[MISSES_VARIABLE]) if wanted[MISSES_VARIABLE] else None
-    _core.set_strict(strict)
-    _state.environment = wanted
-    _core.watch_environment({name: os.fsencode(value) for name, value in wanted.items()})
+def apply_setting(name: str, value: str) -> None:
+    """The core watches the environment, and calls this for a variable that has a new value."""
+    with LOCK:
+        if name == STRICT_VARIABLE:
+            _core.set_strict(is_strict(value))
+        elif name == MISSES_VARIABLE:
+            _state.miss_list = MissList(value) if value else None
+        else:
+            follow = _follow_configs if name == CONFIGS_VARIABLE else heuristics.follow_variable
+            try:
+                follow(value)
+            except InputError as error:
+                raise InputError(f"{name}: {error}") from None
 
 
-def _follow_configs_variable(value: str) -> None:
+def _follow_configs(value: str) -> None:
     tuning = value == "tune"
-    try:
-        rows = _read_rows(TUNE_FILE if tuning else value, missing_ok=tuning) if value else []
-    except InputError as error:
-        raise InputError(f"{CONFIGS_VARIABLE}: {error}") from None
-    _state.tuning, _state.from_environment = tuning, rows
-    _fill_table()
+    rows = _read_rows(TUNE_FILE if tuning else value, missing_ok=tuning) if value else []
+    if rows or _state.from_environment:
+        _state.from_environment = rows
+        _fill_table()
+    _state.tuning = tuning
 
 
 def _read_rows(path: StrPath, *, missing_ok: bool = False) -> _Rows:

@@ -83,3 +83,13 @@ def test_an_old_paddle_is_refused_before_compiling(monkeypatch, version, on_gpu,
 def test_a_later_or_unnumbered_paddle_may_try(monkeypatch, version):
     monkeypatch.setattr(binding.import_paddle().version, "full_version", version)
     assert binding.paddle_build().startswith(f"{version}-")
+
+
+@pytest.mark.parametrize("architectures", ["9.0", "8.9 9.0a+PTX"])
+def test_gpu_paddle_builds_with_an_architecture_list(monkeypatch, tmp_path, architectures):
+    monkeypatch.setattr(binding.import_paddle().base.core, "is_compiled_with_cuda", lambda: True)
+    monkeypatch.setenv("PADDLE_CUDA_ARCH_LIST", architectures)
+    monkeypatch.setenv("CXX", "false")
+    with pytest.raises(binding.BuildError, match="could not compile"):
+        binding.build_library(tmp_path)
+    assert os.environ["PADDLE_CUDA_ARCH_LIST"] == architectures

@@ -51,8 +51,8 @@ def test_scales_in_either_layout_and_with_spare_rows(rng, cut_to_m):
         assert_right(out, lhs, scales, *rhs)
 
 
-def test_contiguous_with_nan_padding_and_indices_out_of_range(rng):
-    spans = [(0, 128), (-1, 128), (2, 5), (-1, 123), (3, 128), (-7, 128), (1, 130), (-1, 13)]
+def test_contiguous_with_nan_padding(rng):
+    spans = [(0, 128), (-1, 128), (2, 5), (-1, 123), (-1, 128), (-7, 128), (1, 130), (-1, 13)]
     indices = np.repeat(*zip(*spans, strict=True)).astype(np.int32)
     lhs, scales = random_block_lhs(rng, len(indices), 192)
     rhs, rhs_scales = random_block_rhs(rng, 3, 144, 192)
@@ -68,7 +68,7 @@ def test_contiguous_with_nan_padding_and_indices_out_of_range(rng):
         assert untouched(out[128:256]) and untouched(out[384:640])
 
 
-@pytest.mark.parametrize("counts", [[0, 0, 0, 0], [0, 1, 0, 129], [-5, 2**31 - 1, 131, 130]])
+@pytest.mark.parametrize("counts", [[0, 0, 0, 0], [0, 1, 0, 129], [[130], [0], [7], [130]]])
 def test_masked_with_any_counts(rng, counts):
     lhs, scales = random_block_lhs(rng, 4, 130, 192)
     rhs, rhs_scales = random_block_rhs(rng, 4, 144, 192)
@@ -77,10 +77,27 @@ def test_masked_with_any_counts(rng, counts):
         _core.fp8_grouped_gemm_masked(
             lhs, column_major(scales, 2), rhs, rhs_scales, out, np.int32(counts), 128, config=config
         )
-        for group, rows in enumerate(np.clip(counts, 0, 130)):
+        for group, rows in enumerate(np.ravel(counts)):
             live = out[group, :rows]
             assert_right(live, lhs[group, :rows], scales[group], rhs[group], rhs_scales[group])
             assert untouched(out[group, rows:])
+
+
+@pytest.mark.parametrize(
+    ("indices", "message"),
+    [
+        (np.repeat(range(3), 8), r"m_indices\[8\] is 1, but m_indices\[0\] is 0.*multiple of 128"),
+        ([0] * 128 + [-1, 2], r"m_indices\[129\] is 2, but m_indices\[128\] is -1"),
+        ([0] * 128 + [99], r"m_indices\[128\] is 99, but rhs has 16 experts"),
+        ([16], r"m_indices\[0\] is 16"),
+    ],
+)
+def test_indices_that_would_give_garbage_are_named(rng, indices, message):
+    operands = *random_block_lhs(rng, len(indices), 64), *random_block_rhs(rng, 16, 32, 64)
+    with pytest.raises(ValueError, match=message):
+        _core.fp8_grouped_gemm_contiguous(
+            *operands, poisoned((len(indices), 32)), np.int32(indices)
+        )
 
 
 def test_a_weight_offset_past_32_bits(rng):
@@ -136,6 +153,9 @@ def test_an_empty_output_launches_nothing(rng):
         ({"rhs_scales": np.ones((2, 1, 1), "f4")}, ValueError, r"rhs scales .* = \[2, 1, 2\]"),
         ({"masked_m": np.int64([1, 1])}, TypeError, "masked_m is int64, but must be int32"),
         ({"masked_m": np.int32([1])}, ValueError, r"masked_m has shape \[1\]"),
+        ({"masked_m": np.int32([[1, 1]])}, ValueError, r"masked_m has shape \[1, 2\]"),
+        ({"masked_m": np.int32([4, 5])}, ValueError, r"masked_m\[1\] is 5, .* from 0 to 4"),
+        ({"masked_m": np.int32([-1, 0])}, ValueError, r"masked_m\[0\] is -1"),
         ({"expected_m": -1}, ValueError, "expected_m is -1"),
         ({"out": poisoned((2, 4, 32), "float16")}, TypeError, "out is float16"),
         ({"out": poisoned((2, 8, 32))[:, :4]}, ValueError, "out .* must be contiguous"),

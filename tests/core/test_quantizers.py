@@ -64,12 +64,25 @@ def test_packing_names_a_value_out_of_range(value):
 )
 def test_int4_is_bit_exact(k, n, groupsize, dtype, scale_dtype):
     rng = np.random.default_rng(k * n)
-    # The smallest columns get float16 scales that are subnormal, or zero.
-    w = rng.standard_normal((16 * k, 16 * n)) * 10 ** rng.uniform(-9, 3, 16 * n)
+    # The smallest columns get float16 scales that are subnormal.
+    w = rng.standard_normal((16 * k, 16 * n)) * 10 ** rng.uniform(-5, 3, 16 * n)
     w = w.astype(DTYPES[dtype])
     assert_same(
         quantize_int4(w, groupsize, scale_dtype), reference.quantize_int4(w, groupsize, scale_dtype)
     )
+
+
+@pytest.mark.parametrize("groupsize", [-1, 32])
+@pytest.mark.parametrize("size", [1e-20, 3e-8, 6e-7])
+def test_a_scale_that_underflows_is_named_and_wider_ones_serve(rng, size, groupsize):
+    w = rng.uniform(-1, 1, (64, 32)).astype(np.float32)
+    w[0, 5] = 1
+    w[:, 5] *= size
+    with pytest.raises(ValueError, match=r"w\[0:\d+, 5\] reaches only .* underflows float16"):
+        quantize_int4(w, groupsize)
+    q, scale = quantize_int4(w, groupsize, "bfloat16")
+    restored = q * reference.per_weight(scale, 64, groupsize)
+    assert reference.relative_error(restored[:, 5], w[:, 5].astype(np.float64)) < 0.1
 
 
 def test_halves_round_away_from_zero_and_a_zero_column_gives_zeros():

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from command_line import ROOT
 from reference import E4M3, poisoned
+from threads import rankings_on_a_worker_thread
 
 import paddle_tune
 from paddle_tune import _core, runtime
@@ -265,6 +266,28 @@ def test_every_call_counts_while_files_are_loaded():
     hits, misses = counts()
     call(1)
     assert (hits + misses, counts()) == (900, (hits + 1, misses))
+
+
+def test_untuned_calls_on_a_worker_thread_rank_once(monkeypatch):
+    assert rankings_on_a_worker_thread(monkeypatch, lambda: call(3)) == 1
+
+
+def test_a_child_forked_during_a_load_can_load():
+    code = """
+import os, signal, threading, time, paddle_tune
+from paddle_tune import _core
+loading, set_table = threading.Event(), _core.set_table
+_core.set_table = lambda rows: (loading.set(), time.sleep(0.2), set_table(rows))
+threading.Thread(target=paddle_tune.load, args=["a.json"]).start()
+loading.wait()
+if os.fork() == 0:
+    signal.alarm(10)
+    paddle_tune.load("b.json")
+    os._exit(paddle_tune.stats()["entries"])
+print(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+    write("a.json", 1), write("b.json", 2)
+    assert python(code) == "2"
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from every_op import BOUND, OPS, call_of
 from gpu_tensors import Output, captured, gpu, needs_hopper, stream, torch
+from threads import rankings_on_a_worker_thread
 
 from paddle_tune import _core
 
@@ -100,6 +101,14 @@ def test_operands_that_the_previous_kernel_has_just_written(rng, name):
     for _ in range(5):
         graph.replay()
         assert [torch.equal(out, expected) for *_, out in steps] == [True] * len(steps)
+
+
+@each_op
+def test_untuned_calls_on_a_worker_thread_rank_once(rng, monkeypatch, name):
+    call = OnGpu(name, rng, 16, 256, 512)
+    _core.reset_counters()
+    assert rankings_on_a_worker_thread(monkeypatch, call.run) == 1
+    assert call.out.error(call.expected) <= BOUND
 
 
 def first_calls_inside_captures(rng):

@@ -69,3 +69,15 @@ def test_flat_scales_of_the_wrong_length(rng):
     y, scale = scaled_gemm_f8_i4_f16_weight_quantize(paddle.randn([K, N]), 128)
     with pytest.raises(ValueError, match="scale has shape"):
         layer(tensor(reference.random_e4m3(rng, (5, K))), y, scale[:-1])
+
+
+def test_dead_channels_warn_and_a_layer_too_small_for_float16_is_refused(rng):
+    w, x = rng.normal(size=(K, N)).astype(np.float32), reference.random_e4m3(rng, (5, K))
+    with pytest.raises(ValueError, match="too small for float16 scales"):
+        scaled_gemm_f8_i4_f16_weight_quantize(tensor(w * np.float32(1e-8)))
+    w[:, 3] *= 1e-8
+    with pytest.warns(UserWarning, match="underflow float16"):
+        y, scale = scaled_gemm_f8_i4_f16_weight_quantize(tensor(w))
+    expected = reference.fp8int4_gemm(x, *reference.quantize_int4(w, -1, "float32"))
+    out = scaled_gemm_f8_i4_f16(tensor(x), y, scale)
+    assert relative_error(array(out), expected) < ERROR_BOUND["bfloat16"]

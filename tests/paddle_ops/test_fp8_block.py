@@ -152,3 +152,32 @@ def test_to_static_writes_in_place(rng, full_graph):
             out = tensor(poisoned((m, N)))
             given(*tensors(x, rhs[0][None], rhs[1][None]), out)
             assert close(array(out), expected)
+
+
+class Residual(paddle.nn.Layer):
+    def __init__(self, body):
+        super().__init__()
+        self.body = body
+
+    def forward(self, x, data, scales):
+        outs = [paddle.zeros([5, N], "bfloat16")]
+        self.body(ops.quantize_fp8(x, 128), (data, scales), outs, x.abs().sum())
+        return x[:, :N] + paddle.concat(outs).astype("float32")
+
+
+def in_a_list(lhs, rhs, outs, _):
+    ops.fp8_gemm(lhs, rhs, outs[0])
+
+
+def in_a_branch(lhs, rhs, outs, total):
+    if total > 0:
+        ops.fp8_gemm(lhs, rhs, outs[0])
+
+
+@pytest.mark.parametrize("body", [in_a_list, in_a_branch])
+def test_a_saved_program_keeps_a_gemm_that_writes_in_place(rng, tmp_path, body):
+    x, rhs = rng.normal(size=(5, K)).astype(np.float32), random_block_rhs(rng, N, K)
+    given, path = tensors(x, *rhs), str(tmp_path / "model")
+    paddle.jit.save(Residual(body), path, list(map(paddle.static.InputSpec.from_tensor, given)))
+    expected = x[:, :N] + reference.fp8_gemm(*reference.quantize_fp8(x, 128), *rhs)
+    assert close(array(paddle.jit.load(path)(*given)), expected)

@@ -111,6 +111,8 @@ def test_quantisers(rng, dtype, groupsize):
         ({"out_dtype": "float32"}, ValueError, "out_dtype must be bfloat16 or float16"),
         ({"out_dtype": ["float16"]}, ValueError, "out_dtype"),
         ({"out_scale": "2"}, TypeError, "out_scale must be a number, not '2'"),
+        ({"out_scale": paddle.ones([], "bfloat16").numpy()}, TypeError, "bits of bfloat16"),
+        ({"out_scale": paddle.ones([1], "bfloat16").numpy()[0]}, TypeError, "bits of bfloat16"),
         ({"out_scale": paddle.ones([2])}, ValueError, r"out_scale .*\[2\]"),
         ({"fast_accum": "no"}, TypeError, "fast_accum must be True or False"),
         ({"config": 3}, TypeError, "config must be"),

@@ -5,6 +5,7 @@ Needs torch, and no Paddle. Run it in a new process, since it times that process
 
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from statistics import median
 
@@ -82,6 +83,10 @@ def main() -> None:
         print(f"first masked call: {first_call_ms():.1f} ms on {_core.device_info(0)['name']}")
         for m in 0, 16, 4096:
             print(f"host time through pybind11, M={m}: {host_us(m):.2f} us")
+        with ThreadPoolExecutor(1) as worker:  # A new cell, which misses while this thread waits.
+            print(
+                f"host time on a worker thread, M=32: {worker.submit(host_us, 32).result():.2f} us"
+            )
         small = torch.zeros(16, device="cuda")
         print(f"host time of torch's neg_, for scale: {call_us(small.neg_):.2f} us")
         for k in 4096, 14336:

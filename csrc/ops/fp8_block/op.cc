@@ -141,7 +141,9 @@ Shape output_shape(const Operands& operands) {
   if (operands.layout == Layout::kContiguous) {
     check_shape("m_indices", operands.routing.shape, {sizes.rows}, "[M]");
   } else if (operands.layout == Layout::kMasked) {
-    check_shape("masked_m", operands.routing.shape, {sizes.groups}, "[G]");
+    if (!operands.routing.shape.matches({sizes.groups, 1})) {
+      check_shape("masked_m", operands.routing.shape, {sizes.groups}, "[G, 1] or [G]");
+    }
     if (operands.expected_m < 0) {
       fail("expected_m is ", operands.expected_m, ", but must be a count of rows");
     }
@@ -160,6 +162,31 @@ void check_dtypes(const Operands& operands, DType out_dtype) {
   check_dtype("out", out_dtype, {DType::kBFloat16});
 }
 
+// Only the CPU can read the routing without waiting. A GPU stays in bounds whatever it holds.
+void check_m_indices(const int32_t* indices, int64_t rows, int64_t experts) {
+  for (int64_t row = 0; row < rows; ++row) {
+    const int64_t first = row / kBlock * kBlock;
+    if (indices[row] >= experts) {
+      fail("m_indices[", row, "] is ", indices[row], ", but rhs has ", experts,
+           " experts; use -1 for padding");
+    }
+    if (indices[row] >= 0 && indices[row] != indices[first]) {
+      fail("m_indices[", row, "] is ", indices[row], ", but m_indices[", first, "] is ",
+           indices[first], "; start each expert's rows at a multiple of ", kBlock,
+           ", and pad with -1");
+    }
+  }
+}
+
+void check_masked_m(const int32_t* counts, int64_t rows, int64_t experts) {
+  for (int64_t expert = 0; expert < experts; ++expert) {
+    if (counts[expert] < 0 || counts[expert] > rows) {
+      fail("masked_m[", expert, "] is ", counts[expert], ", but must be from 0 to ", rows,
+           ", the rows that lhs has for each expert");
+    }
+  }
+}
+
 }  // namespace
 
 void gemm(const Operands& operands, const Tensor& out, const CallOptions& options) {
@@ -170,7 +197,11 @@ void gemm(const Operands& operands, const Tensor& out, const CallOptions& option
               layout == Layout::kMasked ? "[G, M, N]" : "[M, N]");
   check_placement(operands, out);
   const auto [groups, rows, n, k] = checked_sizes(operands);
-  if (out.shape.elements() == 0 || groups == 0) return;
+  if (out.shape.elements() == 0) return;
+  const auto* const routing = static_cast<const int32_t*>(operands.routing.data);
+  if (out.device == kCpu && layout == Layout::kContiguous) check_m_indices(routing, rows, groups);
+  if (out.device == kCpu && layout == Layout::kMasked) check_masked_m(routing, rows, groups);
+  if (groups == 0) return;
 
   Args args;
   args.problem = {layout, key_m(layout, rows, groups, operands.expected_m), n, k,
@@ -185,7 +216,7 @@ void gemm(const Operands& operands, const Tensor& out, const CallOptions& option
   args.scale_block_stride = scales.stride(scales.shape.rank() - 1);
   args.rhs_scales = static_cast<const float*>(operands.rhs_scales.data);
   args.out = out.data;
-  if (layout != Layout::kDense) args.routing = static_cast<const int32_t*>(operands.routing.data);
+  args.routing = routing;
   Dispatcher<Op>::Launcher(args.problem, out.device, options).launch(args);
 }
 

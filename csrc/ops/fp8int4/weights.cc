@@ -97,6 +97,14 @@ void quantize_panel(const Tensor& w, const Panel& panel, const Tensor& weight, c
     if (!std::isfinite(divisor[i])) {
       refuse_column(w, panel, panel.column + i, cpu::bit_cast<float>(absmax[i]), scale.dtype);
     }
+    // Past this, the largest weight would be clipped by more than half a step, or be lost.
+    const float largest = cpu::bit_cast<float>(absmax[i]);
+    if (largest > (kLargestWeight + 0.5f) * divisor[i]) {
+      fail("w[", panel.k, ':', panel.end_k, ", ", panel.column + i, "] reaches only ", largest,
+           ", so its scale underflows ", name_of(scale.dtype), "; ",
+           scale.dtype == DType::kFloat16 ? "use a scale_dtype of bfloat16 or float32, or " : "",
+           "set such weights to zero");
+    }
     if (divisor[i] == 0) divisor[i] = INFINITY;  // Gives weights of zero.
   }
 
