@@ -1,5 +1,6 @@
 """One rank's share of a MoE layer's routed experts, stacked."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -24,7 +25,11 @@ _PROJECTIONS = (
 )
 _STACKS = (("gate_up_proj", "down_proj"), ("mlp1_weight", "mlp2_weight"))
 _ARRAYS = ("weight", "scale", "zero_points", "bias", "x_scale", "pre_quant_scale")
+_COUNT_KEYS = ("num_experts", "n_routed_experts", "moe_num_experts", "num_local_experts")
 _GPT_OSS_LIMIT = 7.0
+
+# The number of experts, and what gives each one's projections.
+_Found = tuple[int, Callable[[int], list[Matrix]]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +59,9 @@ def read_experts(
     with naming(prefix):
         source = opened(checkpoint)
         total, projections = _find(source, prefix.rstrip("."))
+        for key in _COUNT_KEYS:
+            if isinstance(stated := source.config.values.get(key), int) and stated > total:
+                raise InputError(f"the files hold {total} experts, but {key} is {stated}")
         if total % ep:
             raise InputError(f"ep={ep} does not divide its {total} experts; give a divisor")
     count = total // ep
@@ -79,20 +87,11 @@ def read_experts(
     return Experts(gate_up.whole(), down.whole(), first, count, total, activation, limit or None)
 
 
-def _find(source: Checkpoint, prefix: str) -> tuple[int, Callable[[int], list[Matrix]]]:
-    """The number of experts, and what gives each one's projections."""
-
-    def matrix(name: str) -> Matrix:
-        with naming(name):
-            return source.matrix(name)
-
+def _find(source: Checkpoint, prefix: str) -> _Found:
     for root in f"{prefix}.experts", prefix:
         for names in _PROJECTIONS:
             if f"{root}.0.{names[0]}" in source.layers:
-                inner = (it.removeprefix(f"{root}.") for it in source.layers if it.startswith(root))
-                numbers = {it.partition(".")[0] for it in inner}
-                total = 1 + max(int(it) for it in numbers if it.isdecimal())
-                return total, lambda expert: [matrix(f"{root}.{expert}.{it}") for it in names]  # noqa: B023
+                return _numbered(source, root, names)
         for gate_up, down in ((f"{root}.{a}", f"{root}.{b}") for a, b in _STACKS):
             if source.is_stack(gate_up):
                 return _stacked(source, gate_up, down)
@@ -101,9 +100,17 @@ def _find(source: Checkpoint, prefix: str) -> tuple[int, Callable[[int], list[Ma
     raise InputError(f"{source.folder} holds no quantised experts under this prefix")
 
 
-def _stacked(
-    source: Checkpoint, gate_up: str, down: str
-) -> tuple[int, Callable[[int], list[Matrix]]]:
+def _numbered(source: Checkpoint, root: str, names: tuple[str, ...]) -> _Found:
+    def matrix(name: str) -> Matrix:
+        with naming(name):
+            return source.matrix(name)
+
+    numbered = re.compile(rf"{re.escape(root)}\.(\d{{1,9}})\.")
+    total = 1 + max(int(it[1]) for it in map(numbered.match, source.layers) if it)
+    return total, lambda expert: [matrix(f"{root}.{expert}.{name}") for name in names]
+
+
+def _stacked(source: Checkpoint, gate_up: str, down: str) -> _Found:
     counts = [StackedMxfp4(source.tensors, name).count for name in (gate_up, down)]
     if counts[0] != counts[1]:
         raise InputError(f"its projections have {counts[0]} and {counts[1]} experts")
@@ -120,6 +127,10 @@ def _checked(gate_up: Weights, down: Weights) -> Weights:
             "they must be [2I,H] and [H,I], and quantised alike"
         )
     return gate_up
+
+
+def _dtype_name(array: Array | None) -> str | None:
+    return None if array is None else array.dtype.name
 
 
 class _Stack:
@@ -142,7 +153,7 @@ class _Stack:
                 stack = self._arrays[field] = np.empty((self._count, *array.shape), array.dtype)
             if field == "x_scale" and (array is None or stack is None):
                 self._arrays.pop(field, None)  # Calibration missed an expert, so x is dynamic.
-            elif getattr(array, "dtype", "absent") is not getattr(stack, "dtype", "absent"):
+            elif _dtype_name(array) != _dtype_name(stack):
                 raise InputError(f"its {field} is not stored like this rank's first expert's")
             elif stack is not None:
                 stack[self._filled] = array

@@ -12,7 +12,7 @@ from paddle_tune.store.files import StrPath
 
 # Projections that some checkpoints store fused. The first kind has two halves, gate first.
 GATE_AND_UP = ("gate_up_proj", "up_gate_proj")
-_QUERY_KEY_VALUE = ("qkv_proj", "qkv", "c_attn", "W_pack", "Wqkv", "in_proj_qkv")
+_QUERY_KEY_VALUE = ("qkv_proj", "qkv", "c_attn", "W_pack", "Wqkv", "query_key_value", "in_proj_qkv")
 
 
 def read_linear(

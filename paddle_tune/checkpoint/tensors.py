@@ -36,7 +36,7 @@ _NUMBERED_SHARD = re.compile(r"(.*-)(\d{1,5})(-of-0*(\d{1,5})\.safetensors)")
 class Header(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
-    path: Path
+    path: str
     offset: int
 
 
@@ -45,7 +45,7 @@ class TensorFiles:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._headers: dict[Path, dict[str, Header]] = {}
+        self._headers: dict[str, dict[str, Header]] = {}
         self._homes: dict[str, str] | None = None
 
     def exist(self) -> bool:
@@ -69,10 +69,11 @@ class TensorFiles:
     def header(self, name: str) -> Header:
         if name not in self:
             raise InputError(f"{self.folder} has no tensor {name}")
-        path = self.folder / self.homes[name]
-        if name not in self._headers_of(path):
+        headers = self._headers_of(self.homes[name])
+        if name not in headers:
+            path = self.folder / self.homes[name]
             raise InputError(f"{path} lacks {name}, which the index puts there; download it again")
-        return self._headers_of(path)[name]
+        return headers[name]
 
     def array(self, name: str) -> Array:
         """A read-only view of the file, whose pages leave this process when it is dropped.
@@ -93,7 +94,7 @@ class TensorFiles:
             )
         homes: dict[str, str] = {}
         for path in paths:
-            for name in self._headers_of(path):
+            for name in self._headers_of(path.name):
                 if homes.setdefault(name, path.name) != path.name:
                     raise InputError(
                         f"{excerpt(name, 200)} is in both {homes[name]} and {path}; "
@@ -103,13 +104,13 @@ class TensorFiles:
             stem, digits, ending, count = shard.groups()
             first = min(int(digits), 1)
             for number in range(first, first + int(count)):
-                self._headers_of(self.folder / f"{stem}{number:0{len(digits)}}{ending}")
+                self._headers_of(f"{stem}{number:0{len(digits)}}{ending}")
         return homes
 
-    def _headers_of(self, path: Path) -> dict[str, Header]:
-        if path not in self._headers:
-            self._headers[path] = _read_headers(path)
-        return self._headers[path]
+    def _headers_of(self, shard: str) -> dict[str, Header]:
+        if shard not in self._headers:
+            self._headers[shard] = _read_headers(self.folder / shard)
+        return self._headers[shard]
 
 
 def read_object(path: Path) -> dict[str, Any]:
@@ -143,7 +144,7 @@ def _read_headers(path: Path) -> dict[str, Header]:
     offset = path.stat().st_size - sum(sizes)
     headers = {}
     for (name, dtype, shape), size in zip(described, sizes, strict=True):
-        headers[name] = Header(dtype, shape, path, offset)
+        headers[name] = Header(dtype, shape, str(path), offset)
         offset += size
     return headers
 

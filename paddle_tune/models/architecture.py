@@ -59,6 +59,7 @@ def _derive(fields: Fields) -> Model:
         weights=(*weights, Weight("lm_head", (vocabulary,), hidden, "lm_head")),
         dtype=dtype if isinstance(dtype, str) else None,
         experts_per_token=max(experts_per_token, default=0),
+        config=fields.path,
     )
 
 

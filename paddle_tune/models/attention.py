@@ -33,11 +33,10 @@ def _grouped_query(fields: Fields, hidden: int, heads: int) -> list[Weight]:
     head_dim = head_dim or hidden // heads
     value_dim = fields.size("v_head_dim", default=head_dim)
     query_dim = head_dim * (2 if fields.get("attn_output_gate") is True else 1)
-    keys_and_values = Split(
-        _key_value_heads(fields, heads), "key-value heads", head_dim + value_dim, "replicate"
-    )
+    keys = Split(_key_value_heads(fields, heads), "key-value heads", head_dim, "replicate")
+    values = keys._replace(width=value_dim)
     return [
-        Weight("qkv_proj", (_query_heads(heads, query_dim), keys_and_values), hidden),
+        Weight("qkv_proj", (_query_heads(heads, query_dim), keys, values), hidden),
         Weight("o_proj", hidden, (_query_heads(heads, value_dim),)),
     ]
 

@@ -5,6 +5,7 @@ from paddle_tune.models.fields import Fields
 from paddle_tune.models.sharding import Split, Weight
 
 SHARED_PREFIX = "shared_experts."
+MOST_LAYERS = 1024  # That are looked at one by one.
 
 _WIDTH = ("intermediate_size", "ffn_hidden_size", "n_inner", "ffn_dim")
 _DENSE_WIDTH = ("intermediate_size_mlp", "dense_intermediate_size")
@@ -133,6 +134,19 @@ def _shared_width(fields: Fields, expert_width: int) -> int:
     if width := fields.size(*_SHARED_WIDTH, default=0):
         return width * (1 if count is None else count)
     return expert_width * (count or 0)
+
+
+def layers_with_experts(fields: Fields) -> list[bool]:
+    """For each layer of a model with experts, as far as the common keys tell."""
+    if isinstance(types := fields.get("mlp_layer_types"), list):
+        return [it != "dense" for it in types]
+    if isinstance(fields.get("moe_layer_freq"), list):
+        return [bool(it) for it in fields.numbers("moe_layer_freq")]
+    first = min(fields.numbers(*_LEADING_DENSE), default=0)
+    step = max(fields.numbers(*_EXPERT_INTERVAL), default=1) or 1
+    dense = set(fields.numbers("mlp_only_layers"))
+    layers = range(min(fields.layer_count(), MOST_LAYERS))
+    return [it >= first and (it + 1) % step == 0 and it not in dense for it in layers]
 
 
 def _has_dense_layers(fields: Fields) -> bool:

@@ -2,14 +2,20 @@
 
 from dataclasses import dataclass, replace
 from math import lcm
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from paddle_tune.errors import InputError
 from paddle_tune.store.cell import LARGEST_SIZE, SIZE_MULTIPLE
 
+if TYPE_CHECKING:
+    from paddle_tune.checkpoint import Variant
+
 Kind = Literal["dense", "expert", "lm_head", "router"]
 Bias = Literal["none", "row", "full"]  # A row is [N], and a full one [M,N].
 BIASES: tuple[Bias, ...] = ("none", "row", "full")
+
+# The projections that servers fuse along N, one for each Split.
+FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 
 _VOCABULARY_MULTIPLE = 64
 _LARGEST_SUGGESTED_TP = 64
@@ -50,6 +56,13 @@ class Weight(NamedTuple):
         """Ranks that share K add the bias after they have summed their products."""
         return "none" if tp > 1 and isinstance(self.k, tuple) else self.bias
 
+    def unfused(self) -> list["Weight"]:
+        prefix, dot, projection = self.name.rpartition(".")
+        if self.kind != "dense" or projection not in FUSED or isinstance(self.n, int):
+            return [self]
+        parts = zip(FUSED[projection], self.n, strict=True)
+        return [self._replace(name=prefix + dot + name, n=(split,)) for name, split in parts]
+
     def splits(self) -> list[Split]:
         return [split for side in (self.n, self.k) if isinstance(side, tuple) for split in side]
 
@@ -72,6 +85,7 @@ class Layer:
     experts: int  # On this rank; 0 unless the kind is "expert".
     problem: str  # Why the quantised GEMMs cannot take it, and the remedy; else empty.
     biases: tuple[Bias, ...] = ("none",)  # Joined layers may differ.
+    variant: "Variant | None" = None  # From variants.quantized_layers.
 
     @property
     def supported(self) -> bool:
@@ -83,6 +97,11 @@ class Model:
     weights: tuple[Weight, ...]
     dtype: str | None
     experts_per_token: int
+    config: str = ""  # The path of its config.json; a preset has none.
+
+    def unfused(self) -> "Model":
+        """With q, k, v, gate and up as GEMMs of their own. Routed experts stay fused."""
+        return replace(self, weights=tuple(part for it in self.weights for part in it.unfused()))
 
     def layers(self, tp: int = 1, ep: int = 1) -> list[Layer]:
         """With `ep` above 1, experts stay whole and their count is divided."""

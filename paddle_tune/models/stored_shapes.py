@@ -12,7 +12,7 @@ _UNLISTED = re.compile(
     r"(^|[._])(vision|visual|vit|image|audio|talker|code2wav|token2wav|resampler|projector|mtp"
     r"|embed|embeddings?|wte|wpe|lm_head|conv\dd)([._]|$)"
 )
-_LAYER = re.compile(r"\.(\d+)\.")
+_LAYER = re.compile(r"\.(\d{1,9})\.")
 _MOST_FUSED = 5  # Q, K, V and an indexer's two.
 _MOST_SIBLINGS = 10
 _LEAST_SIDE = 16  # Narrower ones are gates, and convolutions' taps.
@@ -46,12 +46,17 @@ def disagreements(
     ]
 
 
+def in_decoder(module: str, layer_count: int) -> bool:
+    """Layers past the count, unless it is 0, predict further tokens."""
+    layer = _LAYER.search(module)
+    return layer is not None and not (_UNLISTED.search(module) or 0 < layer_count <= int(layer[1]))
+
+
 def _modules(matrices: Mapping[str, Shape], layer_count: int) -> list[Siblings]:
-    """The matrices of each distinct module. Layers past the count predict further tokens."""
+    """The matrices of each distinct module."""
     members = defaultdict(list)
     for name, shape in matrices.items():
-        layer = _LAYER.search(name)
-        if layer and not _UNLISTED.search(name) and not 0 < layer_count <= int(layer[1]):
+        if in_decoder(name, layer_count):
             members[name.replace(".indexer.", ".").rpartition(".")[0]].append((name, shape))
     distinct: dict[tuple[Shape, ...], Siblings] = {}
     for siblings in members.values():

@@ -32,9 +32,10 @@ class _Ernie(Int4Matrix):
         return self.x_absmax() / _E4M3_MAX if self.scheme.static_x else None
 
     def set_groups(self, k: int, groups: int) -> None:
+        is_grouped = len(self.shape(".weight_scale", FLOATS)) > 1
         if k % groups:
             raise InputError(f"its {groups} scale groups do not divide K={k}")
-        self.scheme = replace(self.scheme, groupsize=PER_CHANNEL if groups == 1 else k // groups)
+        self.scheme = replace(self.scheme, groupsize=k // groups if is_grouped else PER_CHANNEL)
 
     def permuted_k(self, n: int) -> int:
         """The bytes are [N,K/2] in memory, whichever way round their shape is declared."""

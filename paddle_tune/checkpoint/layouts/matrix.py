@@ -78,7 +78,7 @@ class Matrix(ABC):
 class Int4Matrix(Matrix):
     coding: Coding = "twos_complement"
     weight_suffix = ".weight"
-    tile = (256, 2048)  # Of N and K, converted at a time so that the steps stay in the cache.
+    tile = (64, 8192)  # Of N and K, converted at a time so that the steps stay in the cache.
 
     @abstractmethod
     def pairs(self, stored: Array, rows: slice, columns: slice) -> Array:
@@ -118,7 +118,9 @@ class Int4Matrix(Matrix):
     def _packed(self, rows: slice, columns: slice) -> Array:
         stored = self.array(self.weight_suffix)
         weight = np.empty((length(rows) // 2, length(columns)), np.int8)
-        tiles = product(_steps(rows, self.tile[0]), _steps(columns, self.tile[1]))
+        tile_n, tile_k = self.tile
+        tile_n *= max(tile_k // length(columns), 1)
+        tiles = product(_steps(rows, tile_n), _steps(columns, tile_k))
         for (from_rows, to_rows), (from_columns, to_columns) in tiles:
             pairs = self.pairs(stored, from_rows, from_columns)
             place(pairs, self.coding, weight, to_rows, to_columns)
