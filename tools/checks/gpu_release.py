@@ -1,7 +1,7 @@
 """Runs all that a release needs a GPU for: the tests, the sanitisers and every measurement.
 
-It needs an installed CUDA build, torch, Triton and pytest, and takes 6 minutes on an H200 with 16
-cores. Each step's output goes to FOLDER/STEP.txt. Nothing else should use the GPU meanwhile.
+It needs an installed CUDA build, torch, Triton and pytest, and many cores to compile the peers.
+Each step's output goes to FOLDER/STEP.txt. Nothing else should use the GPU meanwhile.
 """
 
 import argparse
@@ -18,7 +18,7 @@ from typing import NamedTuple
 CHECKOUT = Path(__file__).resolve().parents[2]
 GPU_TESTS = CHECKOUT / "tests" / "gpu"
 STEP_SECONDS = 420  # A wrong barrier hangs.
-SHOWN_LINES = 110
+SHOWN_LINES = 80
 
 Command = list[object]
 
@@ -54,7 +54,10 @@ def steps(folder: Path) -> dict[str, Step]:
     ]
     memcheck += [sanitised("memcheck", "quantize_fp8", "same_bits_as")]
     racecheck = [sanitised("racecheck", "fp8int4", f"few_blocks and {part}") for part in int4_parts]
-    benchmark = python(tools / "benchmark.py", "--json", folder / "benchmark.json")
+    benchmark = python(tools / "benchmark.py", "--json", folder / "benchmark.json", "--op")
+    benchmark += ["fp8int4", "fp8_block", "mixed_mm", "matmul", "gather_rows"]
+    experts = python(tools / "benchmark.py", "--json", folder / "experts.json", "--op")
+    experts += ["fp8int4_grouped", "moe"]
     pretune = python("-m", "paddle_tune.pretune", "--model", "qwen3_8b", "--device", "gpu")
     example = python(CHECKOUT / "examples" / "sweep_triton.py")
     return {
@@ -62,6 +65,7 @@ def steps(folder: Path) -> dict[str, Step]:
         "memcheck": Step(memcheck, 2),
         "racecheck": Step(racecheck, 2),
         "benchmark": Step([benchmark], SHOWN_LINES),
+        "experts": Step([experts], SHOWN_LINES),
         "overheads": Step([python(tools / "benchmarks/overheads.py")], SHOWN_LINES),
         "pretune": Step([[*pretune, "--output", pretuned]]),
         "verify": Step([python("-m", "paddle_tune", "verify", pretuned, "--model", "qwen3_8b")]),
