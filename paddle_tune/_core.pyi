@@ -1,7 +1,7 @@
 """The core library. A device is -1 for the CPU, else a CUDA ordinal."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Literal, Protocol, TypeAlias, TypedDict, final
+from typing import Any, Protocol, TypeAlias, TypedDict, TypeVar, final
 
 CPU: int
 LADDER: tuple[int, ...]
@@ -47,95 +47,41 @@ _TensorLike: TypeAlias = Tensor | _SupportsDLPack
 def view(tensor: _TensorLike) -> Tensor:
     """Converts once what an op would convert at each call. NumPy arrays may hold ml_dtypes."""
 
-# Ops
+# Ops. Each has a schema in its folder of csrc/ops, and a function here that is made from it. That
+# takes the schema's tensors, outputs and attributes in their order or by name, then `stream`,
+# `workspace` (any tensor, as bytes) and, if the op is tuned, `config`.
 
-def fp8int4_gemm(
-    x: _TensorLike,
-    weight: _TensorLike,
-    scale: _TensorLike,
-    out: _TensorLike,
-    *,
-    zero_points: _TensorLike | None = None,
-    bias: _TensorLike | None = None,
-    x_scale: _TensorLike | None = None,
-    groupsize: int = -1,
-    out_scale: float = 1.0,
-    fast_accum: bool = False,
-    config: str | None = None,
-    workspace: _TensorLike | None = None,
-    stream: int = 0,
-) -> None: ...
-def fp8_gemm(
-    lhs: _TensorLike,
-    lhs_scales: _TensorLike,
-    rhs: _TensorLike,
-    rhs_scales: _TensorLike,
-    out: _TensorLike,
-    *,
-    config: str | None = None,
-    stream: int = 0,
-) -> None: ...
-def fp8_grouped_gemm_contiguous(
-    lhs: _TensorLike,
-    lhs_scales: _TensorLike,
-    rhs: _TensorLike,
-    rhs_scales: _TensorLike,
-    out: _TensorLike,
-    m_indices: _TensorLike,
-    *,
-    config: str | None = None,
-    stream: int = 0,
-) -> None: ...
-def fp8_grouped_gemm_masked(
-    lhs: _TensorLike,
-    lhs_scales: _TensorLike,
-    rhs: _TensorLike,
-    rhs_scales: _TensorLike,
-    out: _TensorLike,
-    masked_m: _TensorLike,
-    expected_m: int,
-    *,
-    config: str | None = None,
-    stream: int = 0,
-) -> None: ...
-def matmul(
-    a: _TensorLike,
-    b: _TensorLike,
-    out: _TensorLike,
-    *,
-    bias: _TensorLike | None = None,
-    tf32: bool = False,
-    config: str | None = None,
-    workspace: _TensorLike | None = None,
-    stream: int = 0,
-) -> None:
-    """b has the shape [K,N], here and in mixed_mm. Its strides say whether it is transposed."""
+_Function: TypeAlias = Callable[..., None]
+_Result = TypeVar("_Result")
 
-def mixed_mm(
-    a: _TensorLike,
-    b: _TensorLike,
-    out: _TensorLike,
-    *,
-    scale: _TensorLike | None = None,
-    config: str | None = None,
-    stream: int = 0,
-) -> None: ...
-def gather_rows(
-    x: _TensorLike,
-    index: _TensorLike,
-    out: _TensorLike,
-    *,
-    config: str | None = None,
-    stream: int = 0,
-) -> None: ...
-def quantize_fp8(
-    x: _TensorLike, out: _TensorLike, scales: _TensorLike, *, groupsize: int = -1, stream: int = 0
-) -> None: ...
-def quantize_int4(
-    w: _TensorLike, weight: _TensorLike, scale: _TensorLike, *, groupsize: int = -1
-) -> None: ...
-def pack_int4(q: _TensorLike, weight: _TensorLike) -> None: ...
-def unpack_int4(weight: _TensorLike, q: _TensorLike) -> None: ...
+fp8int4_gemm: _Function
+fp8_gemm: _Function
+fp8_grouped_gemm_contiguous: _Function
+fp8_grouped_gemm_masked: _Function
+gather_rows: _Function
+matmul: _Function
+mixed_mm: _Function
+pack_int4: _Function
+quantize_fp8: _Function
+quantize_int4: _Function
+unpack_int4: _Function
+
+@final
+class Op:
+    """An op as a framework calls it."""
+
+    name: str
+    tuned: bool
+    on_host: bool  # It takes only tensors on the CPU.
+    # The name, the type and any choice of dtypes: of each input, each attribute, and a config.
+    arguments: list[tuple[str, str, tuple[str, ...]]]
+
+    def apply(
+        self, arguments: list[Any], allocate: Callable[[list[int], str], _Result], stream: int = 0
+    ) -> list[_Result]:
+        """Gives the outputs. `allocate(shape, dtype)` makes them, and any workspace."""
+
+OPS: dict[str, Op]
 
 # Devices and the build
 
@@ -170,19 +116,15 @@ def build_info() -> BuildInfo: ...
 # Cells. `op` is a key's op part. A device may also be described, and need not be present then.
 
 _Device: TypeAlias = int | DeviceInfo
-_Layout: TypeAlias = Literal["dense", "contiguous", "masked"]
 
 def bucket(m: int) -> int: ...
 def fp8int4_op(groupsize: int = -1, zero_points: bool = False, fast_accum: bool = False) -> str: ...
-def fp8_block_op(layout: _Layout, groups: int = 1) -> str: ...
-def fp8_block_m(layout: _Layout, rows: int, groups: int = 1, expected_m: int = 0) -> int:
+def fp8_block_op(layout: str, groups: int = 1) -> str: ...
+def fp8_block_m(layout: str, rows: int, groups: int = 1, expected_m: int = 0) -> int:
     """The M that a call with these rows (masked: of one group) looks up."""
 
 def matmul_op(
-    dtype: str,
-    transposed: bool = False,
-    bias: Literal["none", "row", "full"] = "none",
-    tf32: bool = False,
+    dtype: str, transposed: bool = False, bias: str = "none", tf32: bool = False
 ) -> str: ...
 def mixed_mm_op(dtype: str, transposed: bool = False) -> str: ...
 def gather_rows_op(index_dtype: str) -> str:
@@ -243,6 +185,11 @@ def table_config(op: str, m: int, n: int, k: int, device: int) -> str | None:
     """The table's entry for the cell, if this device can use it. Counts nothing."""
 
 def set_strict(strict: bool) -> None: ...
+def stop_at_miss(
+    call: Callable[[], _Result],
+) -> tuple[_Result | None, tuple[str, int, int, int, int] | None]:
+    """The call's result, or else the first (op, m, n, k, device) that it found no entry for."""
+
 def counters() -> dict[str, int]: ...
 def reset_counters() -> None: ...
 def missed_cells() -> list[tuple[str, str]]:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from paddle_tune import _core, ops
-from paddle_tune.ops import _arguments as checked
+from paddle_tune.ops._framework import checked
 from paddle_tune.ops._paddle import Tensor, paddle
 from paddle_tune.ops._quantize import quantize_with_float16_scales
 

@@ -1,82 +1,191 @@
-// Registers the Paddle custom ops. They turn Paddle's tensors into the core's views, allocate
-// outputs and translate errors; every check and choice is the core's. paddle_tune/ops/ is their
-// only caller. Their code is in headers, so that Paddle's own are parsed only once.
-#include "bindings/paddle_fp8_ops.h"
-#include "bindings/paddle_layer_ops.h"
+// Registers each of the core's schemas as a Paddle custom op, paddle_tune_<name>. They turn
+// Paddle's tensors into the core's views, allocate outputs and translate errors; every check and
+// choice is the core's. paddle_tune/ops/ is their only caller.
+#include <array>
 
-#define KERNEL(function) PD_KERNEL(paddle_tune::Translating<paddle_tune::function>::call)
-// An inference function takes the op's first attributes, as many as it needs.
-#define SHAPES(function) PD_INFER_SHAPE(paddle_tune::function)
-#define DTYPES(function) PD_INFER_DTYPE(paddle_tune::function)
+#include "bindings/paddle_tensor.h"
+#include "core/schema.h"
 
-PD_BUILD_OP(paddle_tune_quantize_int4)
-    .Inputs({"w"})
-    .Attrs({"scale_dtype: std::string", "groupsize: int"})
-    .Outputs({"weight", "scale"})
-    .SetKernelFn(KERNEL(quantize_int4))
-    .SetInferShapeFn(SHAPES(quantize_int4_shapes))
-    .SetInferDtypeFn(DTYPES(quantize_int4_dtypes));
+namespace paddle_tune {
+namespace {
 
-PD_BUILD_OP(paddle_tune_pack_int4)
-    .Inputs({"q"})
-    .Outputs({"weight"})
-    .SetKernelFn(KERNEL(Pack::run))
-    .SetInferShapeFn(SHAPES(Pack::shapes))
-    .SetInferDtypeFn(DTYPES(Pack::dtypes));
+using Kind = Parameter::Kind;
+using Sizes = std::vector<int64_t>;
+using DataTypes = std::vector<paddle::DataType>;
+using Attributes = std::vector<paddle::any>;
 
-PD_BUILD_OP(paddle_tune_unpack_int4)
-    .Inputs({"weight"})
-    .Outputs({"q"})
-    .SetKernelFn(KERNEL(Unpack::run))
-    .SetInferShapeFn(SHAPES(Unpack::shapes))
-    .SetInferDtypeFn(DTYPES(Unpack::dtypes));
+template <class Value>
+void read(const paddle::any& attribute, Value* value) {
+  *value = paddle::any_cast<const Value&>(attribute);
+}
+void read(const paddle::any& attribute, Shape* value) {
+  *value = paddle::any_cast<const Sizes&>(attribute);
+}
+void read(const paddle::any& attribute, DType* value) {
+  *value = dtype_named(paddle::any_cast<const std::string&>(attribute));
+}
 
-PD_BUILD_OP(paddle_tune_quantize_fp8)
-    .Inputs({"x"})
-    .Attrs({"groupsize: int"})
-    .Outputs({"out", "scales"})
-    .SetKernelFn(KERNEL(quantize_activations))
-    .SetInferShapeFn(SHAPES(quantize_activations_shapes))
-    .SetInferDtypeFn(DTYPES(quantize_activations_dtypes));
+Call call_with(const Schema& schema, const Attributes& attributes) {
+  Call call(schema);
+  for (size_t i = 0; i < schema.attributes.size(); ++i) {
+    std::visit([&](auto* value) { read(attributes[i], value); }, call.slot(schema.attributes[i]));
+  }
+  return call;
+}
 
-PD_BUILD_OP(paddle_tune_fp8int4_gemm)
-    .Inputs({"x", "weight", "scale", paddle::Optional("zero_points"), paddle::Optional("bias"),
-             paddle::Optional("x_scale")})
-    .Attrs({"groupsize: int", "out_dtype: std::string", "out_scale: float", "fast_accum: bool",
-            "config: std::string", "float16_bits: bool"})
-    .Outputs({"out"})
-    .SetKernelFn(KERNEL(fp8int4_gemm))
-    .SetInferShapeFn(SHAPES(fp8int4_gemm_shapes))
-    .SetInferDtypeFn(DTYPES(fp8int4_gemm_dtypes));
+// An empty tensor may be on any device. A pinned one counts as on the CPU.
+paddle::Place place_of(const std::vector<paddle::Tensor>& inputs) {
+  const paddle::Tensor* chosen = nullptr;
+  for (const paddle::Tensor& input : inputs) {
+    if (!input.has_allocation()) continue;
+    if (!chosen || (chosen->numel() == 0 && input.numel() > 0)) chosen = &input;
+  }
+  return chosen && chosen->is_gpu() ? chosen->place() : paddle::CPUPlace();
+}
 
-PD_BUILD_OP(paddle_tune_fp8_block_gemm)
-    .Inputs({"lhs", "lhs_scales", "rhs", "rhs_scales", "out", paddle::Optional("routing")})
-    .Attrs({"layout: int", "expected_m: int64_t", "config: std::string",
-            "scales_shape: std::vector<int64_t>", "scales_strides: std::vector<int64_t>"})
-    .Outputs({"result"})
-    .SetInplaceMap({{"out", "result"}})
-    .SetKernelFn(KERNEL(fp8_block_gemm));
+void run(const Schema& schema, paddle::CustomOpKernelContext& context) {
+  const std::vector<paddle::Tensor>& inputs = *context.AllMutableInput();
+  const paddle::Place home = place_of(inputs);
+  const bool on_gpu = home.GetType() == phi::AllocationType::GPU;
+  // Paddle's stream and allocator are those of the current GPU, whatever a place says.
+  const DeviceGuard guard(device_info(on_gpu && !schema.on_host ? home.GetDeviceId() : kCpu).index);
+  const paddle::Place place = schema.on_host ? paddle::CPUPlace() : home;
 
-PD_BUILD_OP(paddle_tune_matmul)
-    .Inputs({"a", "b", paddle::Optional("bias")})
-    .Attrs({"transposed: bool", "tf32: bool", "config: std::string"})
-    .Outputs({"out"})
-    .SetKernelFn(KERNEL(matmul_gemm))
-    .SetInferShapeFn(SHAPES(product_shapes))
-    .SetInferDtypeFn(DTYPES(product_dtypes));
+  Call call = call_with(schema, context.Attrs());
+  CallOptions options;
+  // Paddle reuses freed memory in stream order, so these may go while a kernel is still queued.
+  std::vector<paddle::Tensor> temporaries, outputs;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const Parameter& parameter = schema.inputs[i];
+    const paddle::Tensor* input = &inputs[i];
+    if (parameter.kind == Kind::kOptional && !input->has_allocation()) continue;
+    Tensor& tensor = call.tensor(parameter) = view(*input);
+    // Paddle has made an eager call's inputs row-major, but not those in a static program.
+    if (!parameter.takes_strides && !tensor.is_contiguous()) {
+      tensor = view(*(input = &temporaries.emplace_back(input->contiguous())));
+    }
+    if (tensor.device == kCpu) continue;
+    if (schema.on_host) {
+      tensor = view(temporaries.emplace_back(input->copy_to(place, /*blocking=*/true)));
+    } else if (!options.stream) {
+      options.stream = current_stream(*input);
+    }
+  }
+  for (const Parameter& output : schema.outputs) {
+    const Sizes shape = call.shape_of(output).to_vector();
+    outputs.push_back(paddle::empty(shape, paddle_dtype(call.dtype_of(output)), place));
+    call.tensor(output) = view(outputs.back());
+  }
+  if (schema.tuned) options.config = paddle::any_cast<const std::string&>(context.Attrs().back());
+  options.allocate_workspace = [&](size_t bytes) {
+    const Sizes shape = {static_cast<int64_t>(bytes)};
+    return temporaries.emplace_back(paddle::empty(shape, paddle::DataType::INT8, place)).data();
+  };
+  call.run(options);
 
-PD_BUILD_OP(paddle_tune_mixed_mm)
-    .Inputs({"a", "b", paddle::Optional("scale")})
-    .Attrs({"transposed: bool", "config: std::string"})
-    .Outputs({"out"})
-    .SetKernelFn(KERNEL(mixed_gemm))
-    .SetInferShapeFn(SHAPES(product_shapes))
-    .SetInferDtypeFn(DTYPES(product_dtypes));
+  if (schema.on_host && on_gpu) {
+    for (paddle::Tensor& output : outputs) output = output.copy_to(home, /*blocking=*/true);
+  }
+  if (!outputs.empty()) context.ValidateAndAssignOutputs(outputs);
+}
 
-PD_BUILD_OP(paddle_tune_gather_rows)
-    .Inputs({"x", "index"})
-    .Attrs({"config: std::string"})
-    .Outputs({"out"})
-    .SetKernelFn(KERNEL(gather))
-    .SetInferShapeFn(SHAPES(gather_shapes))
-    .SetInferDtypeFn(DTYPES(gather_dtypes));
+void run_for_python(const Schema& schema, paddle::CustomOpKernelContext& context) {
+  try {
+    run(schema, context);
+  } catch (const Error& error) {
+    throw_for_python(error);
+  }
+}
+
+// An exception in inference aborts the process. So bad shapes give unknown sizes here, and the
+// error comes when the program runs.
+std::vector<Sizes> infer_shapes(const Schema& schema, const std::vector<Sizes>& inputs,
+                                const Attributes& attributes) {
+  try {
+    Call call = call_with(schema, attributes);
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      if (schema.inputs[i].kind == Kind::kOptional && inputs[i].empty()) continue;
+      call.tensor(schema.inputs[i]).shape = inputs[i];
+    }
+    std::vector<Sizes> shapes;
+    for (const Parameter& it : schema.outputs) shapes.push_back(call.shape_of(it).to_vector());
+    return shapes;
+  } catch (const Error&) {
+    return std::vector<Sizes>(schema.outputs.size(), Sizes(inputs[0].size(), kUnknownSize));
+  }
+}
+
+DataTypes infer_dtypes(const Schema& schema, const DataTypes& inputs,
+                       const Attributes& attributes) {
+  try {
+    Call call = call_with(schema, attributes);
+    for (size_t i = 0; i < inputs.size(); ++i) set_dtype(call.tensor(schema.inputs[i]), inputs[i]);
+    DataTypes dtypes;
+    for (const Parameter& it : schema.outputs) dtypes.push_back(paddle_dtype(call.dtype_of(it)));
+    return dtypes;
+  } catch (const Error&) {
+    return DataTypes(schema.outputs.size(), inputs[0]);
+  }
+}
+
+// Paddle takes plain function pointers, so each schema needs functions of its own.
+struct Functions {
+  paddle::KernelFunc kernel;
+  paddle::InferShapeFunc shapes;
+  paddle::InferDtypeFunc dtypes;
+};
+
+template <size_t kIndex>
+constexpr Functions functions_of() {
+  return {[](paddle::CustomOpKernelContext* context) {
+            run_for_python(Schema::all()[kIndex], *context);
+          },
+          [](const auto& inputs, const auto&, const auto& attributes) {
+            return infer_shapes(Schema::all()[kIndex], inputs, attributes);
+          },
+          [](const auto& inputs, const auto&, const auto& attributes) {
+            return infer_dtypes(Schema::all()[kIndex], inputs, attributes);
+          }};
+}
+
+std::vector<std::string> attribute_declarations(const Schema& schema) {
+  // In the order of Parameter::Slot, after its tensors.
+  constexpr const char* kTypes[] = {
+      "bool", "int", "int64_t", "float", "std::string", "std::vector<int64_t>", "std::string"};
+  static_assert(std::size(kTypes) + 2 == std::variant_size_v<Parameter::Slot>);
+  Call call(schema);
+  std::vector<std::string> declarations;
+  for (const Parameter& it : schema.attributes) {
+    declarations.push_back(concat(it.name, ": ", kTypes[call.slot(it).index() - 2]));
+  }
+  if (schema.tuned) declarations.push_back("config: std::string");
+  return declarations;
+}
+
+void register_op(const Schema& schema, const Functions& functions) {
+  std::vector<std::string> inputs, outputs;
+  std::unordered_map<std::string, std::string> in_place;
+  for (const Parameter& it : schema.outputs) outputs.push_back(it.name);
+  for (const Parameter& it : schema.inputs) {
+    inputs.push_back(it.kind == Kind::kOptional ? paddle::Optional(it.name) : it.name);
+    if (it.kind == Kind::kWritten) outputs.push_back(in_place[it.name] = concat("new_", it.name));
+  }
+  paddle::OpMetaInfoBuilder op("paddle_tune_" + schema.name, 0);
+  op.Inputs(std::move(inputs)).Outputs(std::move(outputs)).Attrs(attribute_declarations(schema));
+  op.SetInplaceMap(std::move(in_place)).SetKernelFn(functions.kernel);
+  if (schema.outputs.empty()) return;  // Paddle infers a written tensor's result by itself.
+  op.SetInferShapeFn(functions.shapes).SetInferDtypeFn(functions.dtypes);
+}
+
+template <size_t... kIndices>
+bool register_all(std::index_sequence<kIndices...>) {
+  const std::array<Functions, sizeof...(kIndices)> functions = {functions_of<kIndices>()...};
+  for (size_t i = 0; i < Schema::all().size(); ++i) register_op(Schema::all()[i], functions.at(i));
+  return true;
+}
+
+constexpr size_t kMostOps = 64;
+const bool registered = register_all(std::make_index_sequence<kMostOps>());
+
+}  // namespace
+}  // namespace paddle_tune

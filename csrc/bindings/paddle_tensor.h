@@ -1,27 +1,23 @@
 // Paddle's tensors and errors as the core's, and back.
 #pragma once
 
-#include <cstdint>
-#include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
-#include <vector>
 
 #include "core/error.h"
 #include "core/tensor.h"
 #include "paddle/common/enforce.h"
 #include "paddle/phi/api/all.h"
+#include "paddle/phi/core/dense_tensor.h"
 
 namespace paddle_tune {
 
 // This function is all that GPU Paddle compiles differently.
 #ifdef PADDLE_WITH_CUDA
-inline Stream stream_of(const paddle::Tensor& tensor) {
-  return tensor.is_gpu() ? static_cast<Stream>(tensor.stream()) : nullptr;
-}
+inline Stream current_stream(const paddle::Tensor& on_gpu) { return on_gpu.stream(); }
 #else
-inline Stream stream_of(const paddle::Tensor&) { return nullptr; }
+inline Stream current_stream(const paddle::Tensor&) { return nullptr; }
 #endif
 
 inline int device_of(const paddle::Tensor& tensor) {
@@ -55,44 +51,39 @@ inline paddle::DataType paddle_dtype(std::string_view wanted) {
   fail("there is no dtype named ", wanted);
 }
 
-// Inference knows only a tensor's shape.
-inline Tensor view(const std::vector<int64_t>& shape) {
-  Tensor result;
-  result.shape = shape;
-  return result;
-}
-
-// Paddle has made every input of a custom op row-major.
-inline Tensor view(const paddle::Tensor& tensor) {
-  Tensor result;
+inline void set_dtype(Tensor& tensor, paddle::DataType wanted) {
   for (const auto& [dtype, name] : kDataTypeNames) {
-    if (dtype != tensor.dtype()) continue;
-    result.dtype = dtype_named(name);
-    result.other_dtype = name;
-    break;
+    if (dtype != wanted) continue;
+    tensor.dtype = dtype_named(name);
+    tensor.other_dtype = name;
+    tensor.other_bytes = phi::SizeOf(dtype);
+    return;
   }
-  result.shape = Shape(tensor.dims().Get(), tensor.dims().size());
+}
+
+inline Tensor view(const paddle::Tensor& tensor) {
+  if (!tensor.is_dense_tensor())
+    fail<TypeError>("a tensor is sparse or distributed, but must be dense");
+  const auto& dense = static_cast<const phi::DenseTensor&>(*tensor.impl());
+  const phi::DenseTensorMeta& meta = dense.meta();
+  Tensor result;
+  set_dtype(result, meta.dtype);
+  result.shape = Shape(meta.dims.Get(), meta.dims.size());
+  if (result.shape.elements() == 0) return result;
   if (!tensor.has_allocation()) fail("a tensor of shape ", result.shape, " holds no data");
-  result.other_bytes = phi::SizeOf(tensor.dtype());
   result.device = device_of(tensor);
-  if (tensor.numel() > 0) result.data = const_cast<void*>(tensor.data());
+  result.data = const_cast<void*>(dense.data());
+  // In a static program, a dense tensor may carry the strides of a shape that it had before.
+  if (meta.strides.size() != meta.dims.size()) return result;
+  result.strides = Shape(meta.strides.Get(), meta.strides.size());
+  if (result.is_contiguous()) {
+    result.strides = {};
+  } else {
+    const int64_t span = result.span(), room = dense.capacity() - meta.offset;
+    if (span < 0 || span > room / static_cast<int64_t>(phi::SizeOf(meta.dtype)))
+      result.strides = {};
+  }
   return result;
-}
-
-template <class Input>
-std::optional<Tensor> view(const paddle::optional<Input>& input) {
-  if (!input) return std::nullopt;
-  return view(*input);
-}
-
-// Uninitialised memory on the device of `beside`.
-inline paddle::Tensor empty(const Shape& shape, paddle::DataType dtype,
-                            const paddle::Tensor& beside) {
-  return paddle::empty(shape.to_vector(), dtype, beside.place());
-}
-
-inline paddle::Tensor moved(const paddle::Tensor& tensor, const paddle::Place& place) {
-  return tensor.place() == place ? tensor : tensor.copy_to(place, /*blocking=*/true);
 }
 
 // Paddle picks the Python exception by the code of its own error class, and makes any other an
@@ -109,20 +100,5 @@ inline paddle::Tensor moved(const paddle::Tensor& tensor, const paddle::Place& p
   translated.set_error_str(message);
   throw translated;
 }
-
-// Translating<function>::call is `function` with its errors translated.
-template <auto kFunction>
-struct Translating;
-
-template <class Result, class... Parameters, Result (*kFunction)(Parameters...)>
-struct Translating<kFunction> {
-  static Result call(Parameters... arguments) {
-    try {
-      return kFunction(arguments...);
-    } catch (const Error& error) {
-      throw_for_python(error);
-    }
-  }
-};
 
 }  // namespace paddle_tune

@@ -50,8 +50,7 @@ PYBIND11_MODULE(_core, module) {
                 "An entry of the op-config file cannot be used, so the heuristic is.");
   py::register_local_exception_translator(translate);
   bind_tensor(module);
-  bind_fp8_ops(module);
-  bind_layer_ops(module);
+  bind_ops(module);
   bind_cells(module);
   bind_heuristic(module);
   bind_table(module);

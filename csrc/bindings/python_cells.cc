@@ -6,15 +6,12 @@
 #include "bindings/python.h"
 #include "bindings/python_query.h"
 #include "core/build_info.h"
-#include "core/checks.h"
 #include "core/cpu/simd.h"
+#include "core/keys.h"
 #include "core/table.h"
 #include "gemm/formats/int4.h"
 #include "ops/fp8_block/op.h"
-#include "ops/fp8int4/op.h"
-#include "ops/gather_rows/op.h"
 #include "ops/matmul/op.h"
-#include "ops/mixed_mm/op.h"
 
 namespace py = pybind11;
 using namespace py::literals;
@@ -42,44 +39,23 @@ py::dict describe_device(int device) {
   return facts;
 }
 
-fp8_block::Layout layout_named(const std::string& name) {
-  if (name == "dense") return fp8_block::Layout::kDense;
-  if (name == "contiguous") return fp8_block::Layout::kContiguous;
-  if (name == "masked") return fp8_block::Layout::kMasked;
-  fail("layout is '", name, "', but must be dense, contiguous or masked");
-}
-
-matmul::Bias bias_named(const std::string& name) {
-  if (name == "none") return matmul::Bias::kNone;
-  if (name == "row") return matmul::Bias::kRow;
-  if (name == "full") return matmul::Bias::kFull;
-  fail("bias is '", name, "', but must be none, row or full");
-}
-
-DType dtype_among(const char* argument, const std::string& name,
-                  std::initializer_list<DType> allowed) {
-  Tensor named;
-  named.dtype = dtype_named(name);
-  named.other_dtype = name;
-  check_dtype(argument, named, allowed);
-  return named.dtype;
-}
-
-std::string matmul_op(const std::string& dtype, bool transposed, const std::string& bias,
-                      bool tf32) {
-  return matmul::op_name(
-      dtype_among("dtype", dtype, {DType::kFloat16, DType::kBFloat16, DType::kFloat32}), transposed,
-      bias_named(bias), tf32);
-}
-
-std::string mixed_mm_op(const std::string& dtype, bool transposed) {
-  return mixed_mm::op_name(dtype_among("dtype", dtype, {DType::kFloat16, DType::kBFloat16}),
-                           transposed);
-}
-
-std::string gather_rows_op(const std::string& index_dtype) {
-  return gather_rows::op_name(
-      dtype_among("index_dtype", index_dtype, {DType::kInt32, DType::kInt64}));
+void define_key_printer(py::module_& module, const KeyFormat& format) {
+  const std::string name = format.family() + "_op";
+  std::vector<std::string_view> fields;
+  for (const KeyFormat::Field& field : format.fields()) fields.push_back(field.name);
+  module.def(name.c_str(), [&format, name, fields](py::args positional, py::kwargs keywords) {
+    std::vector<std::optional<KeyFormat::Label>> labels;
+    for (const py::handle given : by_position(name, fields, positional, keywords)) {
+      auto& label = labels.emplace_back();
+      if (!given) continue;
+      try {
+        label = given.cast<KeyFormat::Label>();
+      } catch (const py::cast_error&) {
+        label = std::string(py::repr(given));  // For the error to name.
+      }
+    }
+    return format.name_of(labels);
+  });
 }
 
 using Reason = std::optional<std::string>;
@@ -175,24 +151,9 @@ void bind_cells(py::module_& module) {
       "device"_a, "stream"_a);
 
   module.def("bucket", &bucket, "m"_a);
-  module.def("fp8int4_op", &fp8int4::op_name, "groupsize"_a = -1, "zero_points"_a = false,
-             "fast_accum"_a = false);
-  module.def(
-      "fp8_block_op",
-      [](const std::string& layout, int groups) {
-        return fp8_block::op_name(layout_named(layout), groups);
-      },
-      "layout"_a, "groups"_a = 1);
-  module.def(
-      "fp8_block_m",
-      [](const std::string& layout, int64_t rows, int groups, int64_t expected_m) {
-        return fp8_block::key_m(layout_named(layout), rows, groups, expected_m);
-      },
-      "layout"_a, "rows"_a, "groups"_a = 1, "expected_m"_a = 0);
-  module.def("matmul_op", &matmul_op, "dtype"_a, "transposed"_a = false, "bias"_a = "none",
-             "tf32"_a = false);
-  module.def("mixed_mm_op", &mixed_mm_op, "dtype"_a, "transposed"_a = false);
-  module.def("gather_rows_op", &gather_rows_op, "index_dtype"_a);
+  for (const KeyFormat* format : KeyFormat::all()) define_key_printer(module, *format);
+  module.def("fp8_block_m", &fp8_block::looked_up_m, "layout"_a, "rows"_a, "groups"_a = 1,
+             "expected_m"_a = 0);
 
   module.def("why_unsupported", &why_unsupported, "op"_a, "n"_a, "k"_a, "device"_a = py::none());
   module.def("parse_config", &config_parts, "config"_a);

@@ -81,6 +81,17 @@ py::list keys_and_devices(const std::vector<usage::Miss>& misses) {
   return pairs;
 }
 
+py::tuple stop_at_miss(py::handle call) {
+  StopAtMiss stop;
+  try {
+    return py::make_tuple(call(), py::none());
+  } catch (const py::error_already_set&) {
+    if (!stop.cell) throw;
+    const auto& [op, m, n, k] = *stop.cell;
+    return py::make_tuple(py::none(), py::make_tuple(op, m, n, k, stop.device));
+  }
+}
+
 }  // namespace
 
 void refresh_heuristic() { follow(heuristic_variable); }
@@ -95,6 +106,7 @@ void bind_table(py::module_& module) {
   module.def("set_table", [](py::iterable rows) { table::replace(entries_of(rows)); }, "entries"_a);
   module.def("add_entries", [](py::iterable rows) { table::add(entries_of(rows)); }, "entries"_a);
   module.def("set_strict", &set_strict, "strict"_a);
+  module.def("stop_at_miss", &stop_at_miss, "call"_a);
   module.def("counters", [] {
     const auto [hits, misses] = usage::counts();
     return py::dict("hits"_a = hits, "misses"_a = misses, "entries"_a = table::size());

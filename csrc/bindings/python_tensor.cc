@@ -8,24 +8,12 @@
 #include <unordered_set>
 
 #include "bindings/python.h"
+#include "third_party/dlpack/dlpack.h"
 
 namespace py = pybind11;
 
 namespace paddle_tune {
 namespace {
-
-// The start of what a "dltensor" capsule holds, as the DLPack standard fixes it.
-struct DLTensor {
-  void* data;
-  int32_t device_type, device_id;
-  int32_t rank;
-  uint8_t type_code, bits;
-  uint16_t lanes;
-  const int64_t *shape, *strides;
-  uint64_t byte_offset;
-};
-
-enum DLDeviceType { kDLCpu = 1, kDLCuda = 2, kDLPinned = 3, kDLManaged = 13 };
 
 void set_dtype(Tensor& tensor, const std::string& name) {
   tensor.dtype = dtype_named(name);
@@ -34,16 +22,27 @@ void set_dtype(Tensor& tensor, const std::string& name) {
   tensor.other_dtype = *names.insert(name).first;
 }
 
-std::string dtype_name(const DLTensor& tensor) {
-  constexpr const char* kSized[] = {"int", "uint", "float", "opaque", "bfloat", "complex"};
-  constexpr const char* kNamed[] = {
-      "bool",          "float8_e3m4",     "float8_e4m3", "float8_e4m3b11fnuz",
-      "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2"};
-  const size_t code = tensor.type_code;
-  if (tensor.lanes != 1) return "a vector type";
-  if (code < std::size(kSized)) return kSized[code] + std::to_string(tensor.bits);
-  if (code - std::size(kSized) < std::size(kNamed)) return kNamed[code - std::size(kSized)];
-  return "DLPack type " + std::to_string(code);
+std::string dtype_name(DLDataType dtype) {
+  if (dtype.lanes != 1) return "a vector type";
+  const std::string bits = std::to_string(dtype.bits);
+  constexpr std::pair<DLDataTypeCode, const char*> kSized[] = {{kDLInt, "int"},
+                                                               {kDLUInt, "uint"},
+                                                               {kDLFloat, "float"},
+                                                               {kDLBfloat, "bfloat"},
+                                                               {kDLComplex, "complex"}};
+  constexpr std::pair<DLDataTypeCode, const char*> kNamed[] = {
+      {kDLFloat8_e4m3fn, "float8_e4m3fn"},
+      {kDLFloat8_e4m3fnuz, "float8_e4m3fnuz"},
+      {kDLFloat8_e5m2, "float8_e5m2"},
+      {kDLFloat8_e8m0fnu, "float8_e8m0fnu"},
+      {kDLBool, "bool"}};
+  for (const auto& [code, name] : kSized) {
+    if (code == dtype.code) return name + bits;
+  }
+  for (const auto& [code, name] : kNamed) {
+    if (code == dtype.code) return name;
+  }
+  return "DLPack type " + std::to_string(dtype.code);
 }
 
 std::string dtype_name(const py::dtype& dtype) {
@@ -62,26 +61,43 @@ int64_t bytes_named(const std::string& dtype) {
   return bits % 8 == 0 ? bits / 8 : 0;
 }
 
-PyTensor view_of_dlpack(py::handle object, const char* name) {
-  const int device_type = py::int_(py::tuple(object.attr("__dlpack_device__")())[0]);
-  const bool on_gpu = device_type == kDLCuda || device_type == kDLManaged;
-  if (!on_gpu && device_type != kDLCpu && device_type != kDLPinned) {
-    fail(name, " is on DLPack device type ", device_type, ", but must be on the CPU or a CUDA GPU");
-  }
+bool is_on_gpu(int device_type, const char* name) {
+  if (device_type == kDLCUDA || device_type == kDLCUDAManaged) return true;
+  if (device_type == kDLCPU || device_type == kDLCUDAHost) return false;
+  fail(name, " is on DLPack device type ", device_type, ", but must be on the CPU or a CUDA GPU");
+}
+
+PyTensor view_of_dltensor(const DLTensor& source, py::object owner, const char* name) {
+  PyTensor view{{}, std::move(owner)};
+  view.tensor.data = static_cast<char*>(source.data) + source.byte_offset;
+  set_dtype(view.tensor, dtype_name(source.dtype));
+  const int bits = source.dtype.bits * source.dtype.lanes;
+  view.tensor.other_bytes = bits % 8 == 0 ? bits / 8 : 0;
+  view.tensor.shape = Shape(source.shape, source.ndim);
+  if (source.strides) view.tensor.strides = Shape(source.strides, source.ndim);
+  if (is_on_gpu(source.device.device_type, name)) view.tensor.device = source.device.device_id;
+  return view;
+}
+
+// DLPack's C functions, which torch has from 2.10 on, run no Python code.
+DLPackDLTensorFromPyObjectNoSync exchange_function(py::handle object) {
+  static const py::handle attribute = PyUnicode_InternFromString("__dlpack_c_exchange_api__");
+  const py::object capsule = py::getattr(py::type::handle_of(object), attribute, py::none());
+  if (!PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api")) return nullptr;
+  const auto* const api = py::capsule(capsule).get_pointer<DLPackExchangeAPI>();
+  return api->header.version.major == DLPACK_MAJOR_VERSION ? api->dltensor_from_py_object_no_sync
+                                                           : nullptr;
+}
+
+PyTensor view_of_capsule(py::handle object, const char* name) {
+  const bool on_gpu = is_on_gpu(py::int_(py::tuple(object.attr("__dlpack_device__")())[0]), name);
   // The caller orders the streams: -1 has the producer add no wait, which would break a capture.
   // The capsule is left unconsumed, so it frees the tensor when it goes.
   const py::object export_tensor = object.attr("__dlpack__");
-  PyTensor view{{}, on_gpu ? export_tensor(py::arg("stream") = -1) : export_tensor()};
-  const auto* source = static_cast<DLTensor*>(PyCapsule_GetPointer(view.owner.ptr(), "dltensor"));
+  const py::object capsule = on_gpu ? export_tensor(py::arg("stream") = -1) : export_tensor();
+  const void* const source = PyCapsule_GetPointer(capsule.ptr(), "dltensor");
   if (!source) throw py::error_already_set();
-  view.tensor.data = static_cast<char*>(source->data) + source->byte_offset;
-  set_dtype(view.tensor, dtype_name(*source));
-  const int bits = source->bits * source->lanes;
-  view.tensor.other_bytes = bits % 8 == 0 ? bits / 8 : 0;
-  view.tensor.shape = Shape(source->shape, source->rank);
-  if (source->strides) view.tensor.strides = Shape(source->strides, source->rank);
-  view.tensor.device = on_gpu ? source->device_id : kCpu;
-  return view;
+  return view_of_dltensor(static_cast<const DLManagedTensor*>(source)->dl_tensor, capsule, name);
 }
 
 // NumPy's own DLPack export refuses the types of ml_dtypes.
@@ -137,7 +153,12 @@ PyTensor view_of(py::handle object, const char* name) {
   if (PyObject_CheckBuffer(object.ptr()) && py::isinstance<py::array>(object)) {
     return view_of_array(py::reinterpret_borrow<py::array>(object), name);
   }
-  if (py::hasattr(object, "__dlpack__")) return view_of_dlpack(object, name);
+  if (const auto exchange = exchange_function(object)) {
+    DLTensor source;
+    if (exchange(object.ptr(), &source) != 0) throw py::error_already_set();
+    return view_of_dltensor(source, py::reinterpret_borrow<py::object>(object), name);
+  }
+  if (py::hasattr(object, "__dlpack__")) return view_of_capsule(object, name);
   fail<TypeError>(name, " is of type ", Py_TYPE(object.ptr())->tp_name, ", but must be a tensor");
 }
 

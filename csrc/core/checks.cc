@@ -100,6 +100,13 @@ bool is_transposed(const char* name, const Tensor& matrix) {
        ", but must be contiguous, or the transpose of a contiguous matrix; pass a copy of it");
 }
 
+Tensor transposed(Tensor matrix) {
+  if (matrix.shape.rank() != 2) return matrix;
+  matrix.strides = {matrix.stride(1), matrix.stride(0)};
+  matrix.shape = {matrix.shape[1], matrix.shape[0]};
+  return matrix;
+}
+
 int64_t blocks_in(int64_t size, int64_t length) {
   return size < 0 ? kUnknownSize : ceil_div(size, length);
 }

@@ -32,6 +32,9 @@ Shape product_shape(const Shape& a, const Shape& b);
 // by the strides that its maker gave it. Throws if it is neither.
 bool is_transposed(const char* name, const Tensor& matrix);
 
+// The transposed view of a matrix. A tensor of another rank is left for the checks to name.
+Tensor transposed(Tensor matrix);
+
 // The blocks of this length that cover a size, which may be unknown.
 int64_t blocks_in(int64_t size, int64_t length);
 

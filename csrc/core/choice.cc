@@ -13,6 +13,7 @@ namespace {
 
 std::atomic<uint64_t> current_epoch{0};
 std::atomic<bool> strict_mode{false};
+thread_local StopAtMiss* stop_at_miss = nullptr;
 
 void report_miss(const SearchSpace& space, const table::Lookup& lookup) {
   usage::record_miss({space.cell(), space.device().name});
@@ -37,7 +38,7 @@ std::shared_ptr<const Choice> Choices::find(const ChoiceKey& key) const {
   const auto lock = lock_state();
   const auto found = made_.find(key);
   if (found == made_.end() || found->second->epoch != current_epoch) return nullptr;
-  return found->second;
+  return !found->second->why_missed.empty() && stop_at_miss ? nullptr : found->second;
 }
 
 std::shared_ptr<const Choice> Choices::make(const ChoiceKey& key, const SearchSpace& space) {
@@ -46,6 +47,10 @@ std::shared_ptr<const Choice> Choices::make(const ChoiceKey& key, const SearchSp
   table::Lookup lookup = table::look_up(space);
   if (lookup.finding == table::Finding::kUsable) {
     choice->config = std::move(lookup.config);
+  } else if (stop_at_miss) {
+    stop_at_miss->cell = space.cell();
+    stop_at_miss->device = space.device().index;
+    fail<UntunedError>(lookup.reason);
   } else {
     choice->config = heuristic::rank(space).front().config;
     choice->why_missed = lookup.reason;
@@ -54,6 +59,9 @@ std::shared_ptr<const Choice> Choices::make(const ChoiceKey& key, const SearchSp
   const auto lock = lock_state();
   return made_[key] = std::move(choice);
 }
+
+StopAtMiss::StopAtMiss() { stop_at_miss = this; }
+StopAtMiss::~StopAtMiss() { stop_at_miss = nullptr; }
 
 void count_call(const Choice& choice) {
   const bool hit = choice.why_missed.empty();

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <unordered_map>
 
@@ -29,7 +30,7 @@ struct ChoiceKey {
 // One op's choices. Thread-safe.
 class Choices {
  public:
-  std::shared_ptr<const Choice> find(const ChoiceKey& key) const;  // Null if new or lapsed.
+  std::shared_ptr<const Choice> find(const ChoiceKey& key) const;  // Null if it must be made.
   // Also records a miss, and warns of an entry that cannot be used.
   std::shared_ptr<const Choice> make(const ChoiceKey& key, const SearchSpace& space);
 
@@ -39,6 +40,19 @@ class Choices {
   };
 
   std::unordered_map<ChoiceKey, std::shared_ptr<const Choice>, Hash> made_;
+};
+
+// While one lives, a call on this thread that finds no usable entry throws an UntunedError before
+// it launches or counts anything, and leaves its cell here. Tune mode then tunes it and calls
+// again.
+struct StopAtMiss {
+  StopAtMiss();
+  ~StopAtMiss();
+  StopAtMiss(const StopAtMiss&) = delete;
+  StopAtMiss& operator=(const StopAtMiss&) = delete;
+
+  std::optional<Cell> cell;
+  int device = kCpu;
 };
 
 // Counts one call. In strict mode a miss throws an UntunedError.

@@ -3,12 +3,8 @@
 //   using Problem, Args;                              Problem has m, n and k.
 //   static const std::vector<const Family*>& families();
 //   static void check_device(const DeviceInfo&);      Throws if no family runs there.
-//   static std::string name(const Problem&);          The op part of its keys.
-//   static std::string variant(const Problem&);       See SearchSpace::variant.
-//   static int groups(const Problem&);                See SearchSpace::groups.
-//   static int64_t name_id(const Problem&);           A number for each name.
-//   static std::optional<Problem> parse(const Cell&); None for another op's cell. Throws for sizes
-//                                                     that the op cannot take.
+//   static Keys<Problem> keys();                      How keys spell its variants.
+//   static void check_sizes(const Problem&);          Throws for a cell that it cannot take.
 //   static int64_t last_rung(const Problem&);         Optional. See SearchSpace::last_rung.
 #pragma once
 
@@ -19,7 +15,9 @@
 #include "core/call.h"
 #include "core/choice.h"
 #include "core/error.h"
+#include "core/keys.h"
 #include "core/search_space.h"
+#include "core/workspace.h"
 
 namespace paddle_tune {
 
@@ -38,49 +36,63 @@ class Dispatcher {
   // One call's family and config, and the workspace that they need. Keeps the device current.
   class Launcher {
    public:
-    Launcher(const Problem& problem, int device, const CallOptions& options)
+    // An op of several launches makes all its launchers first, on one `shared` workspace.
+    Launcher(const Problem& problem, int device, const CallOptions& options,
+             Workspace* shared = nullptr)
         : device_(device_info(device)),
-          guard_(device),
+          own_(device, options),
+          workspace_(shared ? *shared : own_),
           stream_(options.stream),
           choice_(options.config.empty() ? choose(problem, device_)
                                          : force(options.config, problem, device_)),
-          family_(*family_of(choice_->config)) {
-      const size_t bytes = family_.workspace_bytes(choice_->config, problem);
-      if (bytes == 0) return;
-      workspace_ = options.allocate_workspace ? options.allocate_workspace(bytes)
-                                              : pooled_.emplace(bytes, stream_).data();
+          family_(*family_of(choice_->config)),
+          part_(workspace_.reserve(family_.workspace_bytes(choice_->config, problem))) {
+      if (!shared) workspace();
     }
 
-    void* workspace() const { return workspace_; }
+    void* workspace() const { return workspace_.data(part_); }
     void launch(const Args& args) const { family_.launch(choice_->config, args, device_, stream_); }
 
    private:
     const DeviceInfo& device_;
-    DeviceGuard guard_;
+    Workspace own_;
+    Workspace& workspace_;
     Stream stream_;
     std::shared_ptr<const Choice> choice_;
     const Family& family_;
-    std::optional<StreamMemory> pooled_;
-    void* workspace_ = nullptr;
+    Workspace::Part part_;
   };
 
-  // The op's SearchSpace::Factory.
-  static std::unique_ptr<SearchSpace> search_space(const Cell& cell, const DeviceInfo& device) {
-    const std::optional<Problem> problem = Op::parse(cell);
-    return problem ? std::make_unique<Space>(*problem, device) : nullptr;
-  }
+  // Makes the op's cells and keys known. Each op has one, at namespace scope.
+  struct Registration : SearchSpace::Registration {
+    Registration() : SearchSpace::Registration(search_space) {
+      KeyFormat::all().push_back(&keys());
+    }
+  };
 
  private:
+  static const Keys<Problem>& keys() {
+    static const Keys<Problem> keys = Op::keys();
+    return keys;
+  }
+
+  static std::unique_ptr<SearchSpace> search_space(const Cell& cell, const DeviceInfo& device) {
+    const std::optional<Problem> problem = keys().problem_of(cell);
+    if (!problem) return nullptr;
+    Op::check_sizes(*problem);
+    return std::make_unique<Space>(*problem, device);
+  }
+
   class Space final : public SearchSpace {
    public:
     Space(const Problem& problem, const DeviceInfo& device)
-        : SearchSpace({Op::name(problem), problem.m, problem.n, problem.k}, device),
+        : SearchSpace({keys().name(problem), problem.m, problem.n, problem.k}, device),
           problem_(problem) {
       Op::check_device(device);
     }
 
-    std::string variant() const override { return Op::variant(problem_); }
-    int groups() const override { return Op::groups(problem_); }
+    std::string variant() const override { return keys().name_without_experts(problem_); }
+    int groups() const override { return keys().experts(problem_); }
 
     int64_t last_rung() const override {
       if constexpr (kHasLastRung<Op>) return Op::last_rung(problem_);
@@ -126,7 +138,7 @@ class Dispatcher {
   static std::shared_ptr<const Choice> choose(Problem problem, const DeviceInfo& device) {
     static Choices choices;
     problem.m = bucket(problem.m);
-    const ChoiceKey key{Op::name_id(problem), problem.m, problem.n, problem.k, device.index};
+    const ChoiceKey key{keys().id(problem), problem.m, problem.n, problem.k, device.index};
     std::shared_ptr<const Choice> choice = choices.find(key);
     if (!choice) choice = choices.make(key, Space(problem, device));
     count_call(*choice);

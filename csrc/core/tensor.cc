@@ -54,6 +54,18 @@ bool Tensor::is_contiguous() const {
   return true;
 }
 
+int64_t Tensor::span() const {
+  if (shape.elements() <= 0) return shape.elements();
+  int64_t total = 1, length = 0;
+  for (int axis = 0; axis < shape.rank(); ++axis) {
+    if (__builtin_mul_overflow(shape[axis] - 1, stride(axis), &length) || length < 0 ||
+        __builtin_add_overflow(total, length, &total)) {
+      return -1;
+    }
+  }
+  return total;
+}
+
 DType dtype_named(std::string_view name) {
   for (const auto& [dtype, spelling] : kDTypeNames) {
     if (spelling == name) return dtype;

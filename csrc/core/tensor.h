@@ -69,6 +69,8 @@ struct Tensor {
   int64_t element_bytes() const { return dtype == DType::kOther ? other_bytes : size_of(dtype); }
   int64_t stride(int axis) const;
   bool is_contiguous() const;
+  // The elements from its first to its last; negative if a stride is, or if that overflows.
+  int64_t span() const;
 };
 
 // The names are NumPy's and Paddle's: "float8_e4m3fn", "bfloat16". Unknown ones give kOther.

@@ -4,9 +4,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from paddle_tune import _core, ops, runtime
-from paddle_tune.ops import _arguments as checked
-from paddle_tune.ops import _fp8int4
 from paddle_tune.ops._fp8_block import Scaled
+from paddle_tune.ops._framework import call, checked
 from paddle_tune.ops._paddle import Tensor, paddle, traced_whole
 from paddle_tune.ops._quantize import quantize_with_float16_scales
 
@@ -36,9 +35,9 @@ def scaled_gemm_f8_i4_f16(
             zero_points = _in_rows(checked.tensor("zero_points", zero_points), y)
     else:
         zero_points = None
-    return _fp8int4.gemm(
-        x, y, scale, zero_points, bias, None, groupsize, out_scale, out_dtype, float16_bits=True
-    )
+    tensors, fast_accum, float16_bits = (x, y, scale, zero_points, bias, None), False, True
+    attributes = groupsize, out_dtype, out_scale, fast_accum, float16_bits
+    return call("fp8int4_gemm", *tensors, *attributes, None)[0]
 
 
 def _in_rows(values: Tensor, weight: Tensor) -> Tensor:

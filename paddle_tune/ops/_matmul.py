@@ -1,15 +1,7 @@
 """The GEMMs on unpacked weights: matmul, addmm and mixed_mm."""
 
-import math
-from typing import Literal
-
-from paddle_tune import _core
-from paddle_tune.ops import _arguments as checked
-from paddle_tune.ops._paddle import Tensor, call, dtype_of, paddle, traced_whole
-from paddle_tune.ops._tune_mode import may_tune, tune_if_new
-
-_HALVES = ("float16", "bfloat16")
-_FLOATS = (*_HALVES, "float32")
+from paddle_tune.ops._framework import call, checked
+from paddle_tune.ops._paddle import Tensor, paddle, traced_whole
 
 
 @traced_whole
@@ -38,23 +30,13 @@ def mixed_mm(
 
     b is int8 or uint8 [K,N], and may be the transpose of a contiguous [N,K]. scale is [N] or [1,N].
     """
-    checked.tensor("a", a)
     stored, transposed = _as_stored(checked.tensor("b", b))
-    checked.optional_tensor("scale", scale)
-    config = checked.config_text(config)
-    if may_tune(a, config) and _is_mixed_mm(a, b, scale):
-        _tune(_core.mixed_mm_op(dtype_of(a), transposed), a, b)
-    return call("paddle_tune_mixed_mm", a, stored, scale, transposed, config)[0]
+    return call("mixed_mm", a, stored, scale, transposed, config)[0]
 
 
 def _matmul(a: Tensor, b: Tensor, bias: Tensor | None, tf32: bool, config: str | None) -> Tensor:
-    checked.tensor("a", a)
     stored, transposed = _as_stored(checked.tensor("b", b))
-    tf32 = checked.flag("tf32", tf32)
-    config = checked.config_text(config)
-    if may_tune(a, config) and _is_matmul(a, b, bias):
-        _tune(_core.matmul_op(dtype_of(a), transposed, _kind_of(bias), tf32), a, b)
-    return call("paddle_tune_matmul", a, stored, bias, transposed, tf32, config)[0]
+    return call("matmul", a, stored, bias, transposed, tf32, config)[0]
 
 
 def _as_stored(b: Tensor) -> tuple[Tensor, bool]:
@@ -73,35 +55,3 @@ def _as_stored(b: Tensor) -> tuple[Tensor, bool]:
     if maker and maker.name() == "pd_op.transpose" and maker.attrs()["perm"][0] in (1, -1):
         return maker.operand_source(0), True
     return b, False
-
-
-def _kind_of(bias: Tensor | None) -> Literal["none", "row", "full"]:
-    if bias is None:
-        return "none"
-    return "row" if bias.ndim == 1 else "full"
-
-
-def _tune(op: str, a: Tensor, b: Tensor) -> None:
-    k, n = b.shape
-    tune_if_new(op, math.prod(a.shape[:-1]), n, k, a)
-
-
-# Tune mode spends no time on a call that will fail. The op says what is wrong with it.
-
-
-def _is_product(a: Tensor, b: Tensor) -> bool:
-    return bool(b.ndim == 2 and a.shape[-1:] == b.shape[:1])
-
-
-def _is_matmul(a: Tensor, b: Tensor, bias: Tensor | None) -> bool:
-    if not (_is_product(a, b) and dtype_of(a) in _FLOATS and a.dtype == b.dtype):
-        return False
-    n = b.shape[1]
-    return bias is None or (bias.dtype == a.dtype and list(bias.shape) in ([n], [*a.shape[:-1], n]))
-
-
-def _is_mixed_mm(a: Tensor, b: Tensor, scale: Tensor | None) -> bool:
-    if not (_is_product(a, b) and dtype_of(a) in _HALVES and dtype_of(b) in ("int8", "uint8")):
-        return False
-    n = b.shape[1]
-    return scale is None or (dtype_of(scale) in _FLOATS and list(scale.shape) in ([n], [1, n]))

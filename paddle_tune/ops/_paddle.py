@@ -10,39 +10,51 @@ if TYPE_CHECKING:
 else:
     paddle = binding.import_paddle()
 
-__all__ = ["Tensor", "call", "dtype_of", "is_capturing", "paddle", "traced_whole"]
+__all__ = ["PREFIX", "WRITTEN", "Tensor", "is_capturing", "paddle", "run", "traced_whole"]
 
 Tensor: TypeAlias = paddle.Tensor
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _UNTUNED = "UntunedError: "
+PREFIX = "paddle_tune_"
+# For each op, the names of the tensors that it writes to, by their position.
+WRITTEN = {
+    name: {index: it for index, (it, kind, _) in enumerate(op.arguments) if kind == "written"}
+    for name, op in _core.OPS.items()
+}
 
 paddle.utils.cpp_extension.load_op_meta_info_and_register_op(str(binding.find_library()))
 _run_custom_op = paddle._C_ops._run_custom_op
 
 
-def call(op: str, *arguments: object) -> list[Tensor]:
+def run(op: str, arguments: list[Any]) -> list[Tensor]:
     """Runs a custom op, or adds it to the program being traced."""
+    is_eager = paddle.in_dynamic_mode()
+    if is_eager and WRITTEN[op]:
+        for index, name in WRITTEN[op].items():
+            _refuse_strided(name, arguments[index])
     try:
-        outputs: list[Tensor] = _run_custom_op(op, *arguments)
+        outputs: list[Tensor] = _run_custom_op(PREFIX + op, *arguments)
     except RuntimeError as error:
         if str(error).startswith(_UNTUNED):
             raise _core.UntunedError(str(error).removeprefix(_UNTUNED)) from None
         raise
-    if not paddle.in_dynamic_mode():
+    if not is_eager:
         for output in outputs:  # Else a program with a trainable layer wants our gradient.
             output.stop_gradient = True
     return outputs
+
+
+def _refuse_strided(name: str, written: Tensor) -> None:
+    """Paddle would hand the op a copy."""
+    if not written.is_contiguous() and 0 not in written.shape:
+        strides, shape = written.strides, list(written.shape)
+        raise ValueError(f"{name} must be contiguous, but has strides {strides} for shape {shape}")
 
 
 def traced_whole(function: _Function) -> _Function:
     """Makes `to_static` call the function on symbolic tensors instead of rewriting its code."""
     paddle.jit.marker.unified(function)
     return function
-
-
-def dtype_of(tensor: Tensor) -> str:
-    """The name of an eager tensor's dtype, as the core spells it."""
-    return str(tensor.dtype).removeprefix("paddle.")
 
 
 def is_capturing(tensor: Tensor) -> bool:

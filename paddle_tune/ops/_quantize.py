@@ -3,8 +3,8 @@
 import warnings
 from typing import Any
 
-from paddle_tune.ops import _arguments as checked
-from paddle_tune.ops._paddle import Tensor, call, traced_whole
+from paddle_tune.ops._framework import call
+from paddle_tune.ops._paddle import Tensor, traced_whole
 
 _SMALLEST_NORMAL_FLOAT16 = 2.0**-14
 
@@ -18,12 +18,7 @@ def quantize_int4(
     The scale is absmax / 7: [N] per channel, or [ceil(K/groupsize),N] for a groupsize of 32, 64
     or 128. The work is done on the host, and the results are on the device of `w`.
     """
-    weight, scale = call(
-        "paddle_tune_quantize_int4",
-        checked.tensor("w", w),
-        checked.dtype_name("scale_dtype", scale_dtype, ("float16", "bfloat16", "float32")),
-        checked.integer("groupsize", groupsize),
-    )
+    weight, scale = call("quantize_int4", w, scale_dtype, groupsize)
     return weight, scale
 
 
@@ -46,13 +41,13 @@ def quantize_with_float16_scales(w: Tensor, groupsize: int) -> tuple[Tensor, Ten
 @traced_whole
 def pack_int4(q: Tensor) -> Tensor:
     """Weights that are already quantised (int8 [K,N], -8 to 7) to packed ones (int8 [N/2,K])."""
-    return call("paddle_tune_pack_int4", checked.tensor("q", q))[0]
+    return call("pack_int4", q)[0]
 
 
 @traced_whole
 def unpack_int4(weight: Tensor) -> Tensor:
     """The inverse of `pack_int4`."""
-    return call("paddle_tune_unpack_int4", checked.tensor("weight", weight))[0]
+    return call("unpack_int4", weight)[0]
 
 
 @traced_whole
@@ -61,7 +56,5 @@ def quantize_fp8(x: Tensor, groupsize: int = -1) -> tuple[Tensor, Tensor]:
 
     The scales are [...] per token, or [...,ceil(K/128)] for a groupsize of 128.
     """
-    out, scales = call(
-        "paddle_tune_quantize_fp8", checked.tensor("x", x), checked.integer("groupsize", groupsize)
-    )
+    out, scales = call("quantize_fp8", x, groupsize)
     return out, scales

@@ -7,9 +7,9 @@ one of its results. Rebinding the operand instead would miss lists, branches and
 from collections.abc import Iterator
 from typing import Any
 
-from paddle_tune.ops._paddle import paddle
+from paddle_tune.ops._paddle import PREFIX, WRITTEN, paddle
 
-_WRITTEN_OPERANDS = {"custom_op.paddle_tune_fp8_block_gemm": [4]}
+_WRITTEN_OPERANDS = {f"custom_op.{PREFIX}{op}": written for op, written in WRITTEN.items()}
 _results_of = paddle.static.pir_io.get_real_op_outputs
 
 

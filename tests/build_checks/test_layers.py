@@ -12,12 +12,13 @@ PYTHON_LAYERS = [
     "checkpoint",
     "models runtime report",
     "tuning",
-    "heuristic release sweeping ops",
+    "heuristic release sweeping frontend",
+    "ops",
     "cli nn fastdeploy __init__",
     "__main__ fp8int4 grouped pretune",
 ]
 NATIVE_LAYERS = [
-    "core",
+    "core third_party",
     "cuda",
     "gemm",
     "ops",

@@ -1,17 +1,18 @@
+// The block-scaled fp8 GEMM, dense or grouped by expert. Kb = ceil(K/128) and Nb = ceil(N/128).
 #include "ops/fp8_block/op.h"
 
 #include <algorithm>
-#include <charconv>
 
 #include "core/checks.h"
 #include "core/dispatch.h"
 #include "core/integer.h"
+#include "core/schema.h"
+#include "gemm/block_scaled.h"
 
 namespace paddle_tune::fp8_block {
 namespace {
 
-constexpr std::string_view kLayoutNames[] = {"fp8_gemm", "fp8_grouped_contiguous",
-                                             "fp8_grouped_masked"};
+using namespace gemm::block_scaled;
 
 // Kernels index all groups' rows, and all their columns, in 32 bits.
 void check_total(const char* what, int64_t groups, int64_t size) {
@@ -22,8 +23,8 @@ void check_total(const char* what, int64_t groups, int64_t size) {
 }
 
 struct Op {
-  using Problem = fp8_block::Problem;
-  using Args = fp8_block::Args;
+  using Problem = gemm::block_scaled::Problem;
+  using Args = gemm::block_scaled::Args;
 
   static const std::vector<const Family*>& families() {
     static const std::vector<const Family*> all = {
@@ -39,44 +40,45 @@ struct Op {
     check_is_hopper(device, "the block-scaled fp8 GEMMs need");
   }
 
-  static std::string variant(const Problem& problem) {
-    return std::string(kLayoutNames[static_cast<int>(problem.layout)]);
-  }
-
-  static int groups(const Problem& problem) { return problem.groups; }
-
   // A larger expected_m is a server's capacity, and says nothing more about the real counts.
   static int64_t last_rung(const Problem& problem) {
     return problem.layout == Layout::kMasked ? 1024 : kLadder.back();
   }
 
-  static std::string name(const Problem& problem) {
-    if (problem.layout == Layout::kDense) return variant(problem);
-    return variant(problem) + ".e" + std::to_string(problem.groups);
+  static Keys<Problem> keys() {
+    return Keys<Problem>("fp8_block", "fp8_gemm")
+        .choice("layout", &Problem::layout,
+                {{Layout::kDense, "dense"},
+                 {Layout::kContiguous, "contiguous", "", "fp8_grouped_contiguous"},
+                 {Layout::kMasked, "masked", "", "fp8_grouped_masked"}})
+        .experts("groups", &Problem::groups,
+                 [](const Problem& problem) { return problem.layout != Layout::kDense; });
   }
 
-  static int64_t name_id(const Problem& problem) {
-    return int64_t{problem.groups} * 4 + static_cast<int>(problem.layout);
-  }
-
-  static std::optional<Problem> parse(const Cell& cell) {
-    int groups = 1;
-    if (const size_t mark = cell.op.find(".e"); mark != cell.op.npos) {
-      std::from_chars(cell.op.data() + mark + 2, cell.op.data() + cell.op.size(), groups);
-    }
-    for (const Layout layout : {Layout::kDense, Layout::kContiguous, Layout::kMasked}) {
-      const Problem problem{layout, cell.m, cell.n, cell.k, groups};
-      if (groups < 1 || name(problem) != cell.op) continue;
-      check_n(cell.n);
-      check_k(cell.k);
-      check_total("columns", groups, cell.n);
-      return problem;
-    }
-    return std::nullopt;
+  static void check_sizes(const Problem& problem) {
+    check_n(problem.n);
+    check_k(problem.k);
+    check_total("columns", problem.groups, problem.n);
   }
 };
 
-const SearchSpace::Registration registration(Dispatcher<Op>::search_space);
+const Dispatcher<Op>::Registration cells;
+
+struct Operands {
+  Layout layout = Layout::kDense;
+  Tensor lhs;              // e4m3 [M,K]; masked: [G,M,K]
+  Tensor lhs_scales;       // float32 [M or more,Kb]; masked: [G,M or more,Kb]. Any strides.
+  Tensor rhs;              // e4m3 [N,K]; grouped: [G,N,K]
+  Tensor rhs_scales;       // float32 [Nb,Kb]; grouped: [G,Nb,Kb]
+  Tensor out;              // bfloat16
+  Tensor routing;          // int32. Contiguous: m_indices [M]. Masked: masked_m [G] or [G,1].
+  int64_t expected_m = 0;  // Masked: a hint of the rows in a group.
+  // A framework that would copy strided scales passes the flat memory that they lie in, and these.
+  Shape scales_shape, scales_strides;
+  // For the op that has all layouts in one.
+  int layout_number = 0;
+  std::optional<Tensor> any_routing;
+};
 
 const char* routing_name(Layout layout) {
   return layout == Layout::kMasked ? "masked_m" : "m_indices";
@@ -151,7 +153,7 @@ Shape output_shape(const Operands& operands) {
   return operands.lhs.shape.without_last().with_last(sizes.n);
 }
 
-void check_dtypes(const Operands& operands, DType out_dtype) {
+void check_dtypes(const Operands& operands) {
   check_dtype("lhs", operands.lhs, {DType::kFloat8E4M3});
   check_dtype("lhs scales", operands.lhs_scales, {DType::kFloat32});
   check_dtype("rhs", operands.rhs, {DType::kFloat8E4M3});
@@ -159,7 +161,6 @@ void check_dtypes(const Operands& operands, DType out_dtype) {
   if (operands.layout != Layout::kDense) {
     check_dtype(routing_name(operands.layout), operands.routing, {DType::kInt32});
   }
-  check_dtype("out", out_dtype, {DType::kBFloat16});
 }
 
 // Only the CPU can read the routing without waiting. A GPU stays in bounds whatever it holds.
@@ -187,12 +188,28 @@ void check_masked_m(const int32_t* counts, int64_t rows, int64_t experts) {
   }
 }
 
-}  // namespace
+void restore_strided_scales(Operands& operands) {
+  Tensor& scales = operands.lhs_scales;
+  const int64_t flat = scales.is_contiguous() ? scales.shape.elements() : 0;
+  scales.shape = operands.scales_shape;
+  scales.strides = operands.scales_strides;
+  if (scales.strides.rank() != scales.shape.rank() || scales.span() < 0 || scales.span() > flat) {
+    fail("lhs scales of shape ", scales.shape, " and strides ", scales.strides, " do not lie in ",
+         flat, " values");
+  }
+}
 
-void gemm(const Operands& operands, const Tensor& out, const CallOptions& options) {
-  const Layout layout = operands.layout;
+int64_t key_m(Layout layout, int64_t rows, int groups, int64_t expected_m) {
+  if (layout == Layout::kMasked) return std::min(std::max<int64_t>(expected_m, 1), rows);
+  return layout == Layout::kContiguous ? ceil_div(rows, std::max(groups, 1)) : rows;
+}
+
+void run(Layout layout, Operands& operands, const CallOptions& options) {
+  const Tensor& out = operands.out;
+  operands.layout = layout;
+  if (operands.scales_shape.rank() > 0) restore_strided_scales(operands);
   check_dtype("out", out, {DType::kBFloat16});
-  check_dtypes(operands, out.dtype);
+  check_dtypes(operands);
   check_shape("out", out.shape, output_shape(operands),
               layout == Layout::kMasked ? "[G, M, N]" : "[M, N]");
   check_placement(operands, out);
@@ -220,11 +237,55 @@ void gemm(const Operands& operands, const Tensor& out, const CallOptions& option
   Dispatcher<Op>::Launcher(args.problem, out.device, options).launch(args);
 }
 
-std::string op_name(Layout layout, int groups) { return Op::name({layout, 0, 0, 0, groups}); }
+template <Layout kLayout>
+void run_as(Operands& operands, const CallOptions& options) {
+  run(kLayout, operands, options);
+}
 
-int64_t key_m(Layout layout, int64_t rows, int groups, int64_t expected_m) {
-  if (layout == Layout::kMasked) return std::min(std::max<int64_t>(expected_m, 1), rows);
-  return layout == Layout::kContiguous ? ceil_div(rows, std::max(groups, 1)) : rows;
+void run_any_layout(Operands& operands, const CallOptions& options) {
+  constexpr Layout kLayouts[] = {Layout::kDense, Layout::kContiguous, Layout::kMasked};
+  const size_t number = operands.layout_number;
+  if (number >= std::size(kLayouts))
+    fail("layout is ", operands.layout_number, ", but must be 0, 1 or 2");
+  operands.routing = operands.any_routing.value_or(Tensor{});
+  run(kLayouts[number], operands, options);
+}
+
+Describe<Operands> describe(const char* name, void (*run)(Operands&, const CallOptions&)) {
+  return Describe<Operands>(name, run)
+      .input("lhs", &Operands::lhs)
+      .strided_input("lhs_scales", &Operands::lhs_scales)
+      .input("rhs", &Operands::rhs)
+      .input("rhs_scales", &Operands::rhs_scales)
+      .written("out", &Operands::out)
+      .tuned();
+}
+
+Describe<Operands> with_scales_view(Describe<Operands> op) {
+  return op.attribute("scales_shape", &Operands::scales_shape)
+      .attribute("scales_strides", &Operands::scales_strides);
+}
+
+const Schema::Registration schemas[] = {
+    with_scales_view(describe("fp8_gemm", run_as<Layout::kDense>)),
+    with_scales_view(describe("fp8_grouped_gemm_contiguous", run_as<Layout::kContiguous>)
+                         .input("m_indices", &Operands::routing)),
+    with_scales_view(describe("fp8_grouped_gemm_masked", run_as<Layout::kMasked>)
+                         .input("masked_m", &Operands::routing)
+                         .attribute("expected_m", &Operands::expected_m)),
+    // Programs that release 0.1 saved call this one.
+    with_scales_view(describe("fp8_block_gemm", run_any_layout)
+                         .input("routing", &Operands::any_routing)
+                         .attribute("layout", &Operands::layout_number)
+                         .attribute("expected_m", &Operands::expected_m)),
+};
+
+}  // namespace
+
+int64_t looked_up_m(const std::string& layout, int64_t rows, int experts, int64_t expected_m) {
+  static const Keys<Problem> keys = Op::keys();
+  const Problem variant = *keys.problem_of({keys.name_of({layout, std::nullopt})});
+  return key_m(variant.layout, rows, experts, expected_m);
 }
 
 }  // namespace paddle_tune::fp8_block

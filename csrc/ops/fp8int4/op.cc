@@ -1,9 +1,9 @@
-#include "ops/fp8int4/op.h"
-
+// out = out_scale * x_scale[m] * sum_k x[m,k] * (q[k,n] * scale + zero_points) + bias[n]
 #include <cmath>
 
 #include "core/checks.h"
 #include "core/dispatch.h"
+#include "core/schema.h"
 #include "gemm/mixed_input.h"
 #include "ops/fp8int4/weights.h"
 
@@ -11,6 +11,13 @@ namespace paddle_tune::fp8int4 {
 namespace {
 
 using namespace gemm::mixed_input;
+
+void settle(Problem& problem) {
+  if (problem.zero_points && !problem.groupsize) {
+    fail("zero_points came with one scale a channel, but need a groupsize of 32, 64 or 128");
+  }
+  problem.fast_accum &= !problem.groupsize;
+}
 
 struct Op {
   using Problem = gemm::mixed_input::Problem;
@@ -29,48 +36,50 @@ struct Op {
 
   static void check_device(const DeviceInfo& device) { check_has_fp8(device); }
 
-  static std::string name(const Problem& problem) {
-    std::string text = "scaled_gemm_f8_i4_f16";
-    if (problem.groupsize) text += ".g" + std::to_string(problem.groupsize);
-    if (problem.zero_points) text += ".zeros";
-    if (problem.fast_accum) text += ".fast";
-    return text;
+  static Keys<Problem> keys() {
+    return Keys<Problem>("fp8int4", "scaled_gemm_f8_i4_f16")
+        .choice("groupsize", &Problem::groupsize,
+                {{0, -1}, {0, 0}, {32, 32, ".g32"}, {64, 64, ".g64"}, {128, 128, ".g128"}})
+        .flag("zero_points", &Problem::zero_points, ".zeros")
+        .flag("fast_accum", &Problem::fast_accum, ".fast")
+        .settled_by(settle);
   }
 
-  static std::string variant(const Problem& problem) { return name(problem); }
-  static int groups(const Problem&) { return 1; }
-
-  static int64_t name_id(const Problem& problem) {
-    return problem.groupsize * 4 + problem.zero_points * 2 + problem.fast_accum;
-  }
-
-  static std::optional<Problem> parse(const Cell& cell) {
-    for (const int groupsize : {0, 32, 64, 128}) {
-      for (const bool option : {false, true}) {
-        const bool grouped = groupsize != 0;
-        const Problem problem{
-            cell.m, cell.n, cell.k, groupsize, option && grouped, option && !grouped};
-        if (name(problem) != cell.op) continue;
-        check_n(cell.n);
-        check_k(cell.k);
-        return problem;
-      }
-    }
-    return std::nullopt;
+  static void check_sizes(const Problem& problem) {
+    check_n(problem.n);
+    check_k(problem.k);
   }
 };
 
-const SearchSpace::Registration registration(Dispatcher<Op>::search_space);
+const Dispatcher<Op>::Registration cells;
 
-Problem checked_variant(int groupsize, bool zero_points, bool fast_accum) {
+struct Operands {
+  Tensor x;                           // [...,K] e4m3
+  Tensor weight;                      // [N/2,K] int8
+  Tensor scale;                       // [N], or [ceil(K/groupsize),N]
+  std::optional<Tensor> zero_points;  // Like scale; only with groups.
+  std::optional<Tensor> bias;         // [N]
+  std::optional<Tensor> x_scale;      // float32 [...], [...,1] or flat
+  int groupsize = -1;                 // 32, 64, 128; -1 or 0 for one scale a channel.
+  float out_scale = 1;
+  bool fast_accum = false;  // Groups ignore it.
+  // FastDeploy tags float16 scales as bfloat16, and a static program has no way to retag a tensor.
+  bool float16_bits = false;
+  DType out_dtype = DType::kBFloat16;
+  Tensor out;
+};
+
+Problem checked_variant(const Operands& operands) {
   Problem problem;
-  problem.groupsize = checked_groupsize(groupsize);
-  if (zero_points && !problem.groupsize) {
-    fail("zero_points came with groupsize=", groupsize, ", but need a groupsize of 32, 64 or 128");
-  }
-  problem.zero_points = zero_points;
-  problem.fast_accum = fast_accum && !problem.groupsize;
+  problem.groupsize = checked_groupsize(operands.groupsize);
+  problem.zero_points = operands.zero_points.has_value();
+  problem.fast_accum = operands.fast_accum;
+  settle(problem);
   return problem;
+}
+
+void read_as_float16(Tensor& tensor) {
+  if (tensor.dtype == DType::kBFloat16) tensor.dtype = DType::kFloat16;
 }
 
 void check_x_scale(const Shape& x_scale, const Shape& tokens) {
@@ -88,7 +97,7 @@ void check_placement(const Operands& operands, const Tensor& out) {
   if (operands.x_scale) placement.check_dense("x_scale", *operands.x_scale);
 }
 
-void check_dtypes(const Operands& operands, DType out_dtype) {
+void check_dtypes(const Operands& operands) {
   check_dtype("x", operands.x, {DType::kFloat8E4M3});
   check_dtype("weight", operands.weight, {DType::kInt8});
   check_floating("scale", operands.scale);
@@ -97,14 +106,10 @@ void check_dtypes(const Operands& operands, DType out_dtype) {
   }
   if (operands.bias) check_floating("bias", *operands.bias);
   if (operands.x_scale) check_dtype("x_scale", *operands.x_scale, {DType::kFloat32});
-  check_dtype("out_dtype", out_dtype, {DType::kFloat16, DType::kBFloat16});
 }
 
-}  // namespace
-
 Shape output_shape(const Operands& operands) {
-  const Problem variant =
-      checked_variant(operands.groupsize, operands.zero_points.has_value(), operands.fast_accum);
+  const Problem variant = checked_variant(operands);
   const Shape& x = operands.x.shape;
   if (x.rank() == 0) fail("x has shape [], but must be [..., K]");
   const Shape k_by_n = unpacked_shape(operands.weight.shape);
@@ -129,9 +134,12 @@ Shape output_shape(const Operands& operands) {
   return tokens.with_last(n);
 }
 
-void gemm(const Operands& operands, const Tensor& out, const CallOptions& options) {
+void run(Operands& operands, const CallOptions& options) {
+  const Tensor& out = operands.out;
+  if (operands.float16_bits) read_as_float16(operands.scale);
+  if (operands.float16_bits && operands.zero_points) read_as_float16(*operands.zero_points);
   check_dtype("out", out, {DType::kFloat16, DType::kBFloat16});
-  check_dtypes(operands, out.dtype);
+  check_dtypes(operands);
   check_shape("out", out.shape, output_shape(operands), "[..., N]");
   check_placement(operands, out);
   if (!std::isfinite(operands.out_scale)) {
@@ -140,8 +148,7 @@ void gemm(const Operands& operands, const Tensor& out, const CallOptions& option
   if (out.shape.elements() == 0) return;
 
   Args args;
-  args.problem =
-      checked_variant(operands.groupsize, operands.zero_points.has_value(), operands.fast_accum);
+  args.problem = checked_variant(operands);
   args.problem.n = out.shape.back();
   args.problem.m = out.shape.elements() / args.problem.n;
   args.problem.k = operands.x.shape.back();
@@ -164,8 +171,21 @@ void gemm(const Operands& operands, const Tensor& out, const CallOptions& option
   launcher.launch(args);
 }
 
-std::string op_name(int groupsize, bool zero_points, bool fast_accum) {
-  return Op::name(checked_variant(groupsize, zero_points, fast_accum));
-}
+const Schema::Registration schema =
+    Describe<Operands>("fp8int4_gemm", run)
+        .input("x", &Operands::x)
+        .input("weight", &Operands::weight)
+        .input("scale", &Operands::scale)
+        .output("out", &Operands::out, output_shape, &Operands::out_dtype)
+        .input("zero_points", &Operands::zero_points)
+        .input("bias", &Operands::bias)
+        .input("x_scale", &Operands::x_scale)
+        .attribute("groupsize", &Operands::groupsize)
+        .dtype_choice("out_dtype", &Operands::out_dtype, {DType::kBFloat16, DType::kFloat16})
+        .attribute("out_scale", &Operands::out_scale)
+        .attribute("fast_accum", &Operands::fast_accum)
+        .attribute("float16_bits", &Operands::float16_bits)
+        .tuned();
 
+}  // namespace
 }  // namespace paddle_tune::fp8int4

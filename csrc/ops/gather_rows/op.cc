@@ -1,7 +1,8 @@
-#include "ops/gather_rows/op.h"
-
+// out[i...] = x[index[i...]]. A negative index counts from the end, and one that is still out of
+// range gives a row of zeros.
 #include "core/checks.h"
 #include "core/dispatch.h"
+#include "core/schema.h"
 #include "ops/gather_rows/problem.h"
 
 namespace paddle_tune::gather_rows {
@@ -30,22 +31,24 @@ struct Op {
     }
   }
 
-  static std::string name(const Problem& problem) { return op_name(problem.index_dtype); }
-  static std::string variant(const Problem& problem) { return name(problem); }
-  static int groups(const Problem&) { return 1; }
-  static int64_t name_id(const Problem& problem) { return static_cast<int>(problem.index_dtype); }
+  static Keys<Problem> keys() {
+    return Keys<Problem>("gather_rows", "gather_rows")
+        .dtype("index_dtype", &Problem::index_dtype, {DType::kInt32, DType::kInt64});
+  }
 
-  static std::optional<Problem> parse(const Cell& cell) {
-    for (const DType dtype : {DType::kInt32, DType::kInt64}) {
-      if (op_name(dtype) != cell.op) continue;
-      if (cell.k != 1) fail("K=", cell.k, " must be 1 for gather_rows, whose N is a row's bytes");
-      return Problem{cell.m, cell.n, cell.k, dtype};
-    }
-    return std::nullopt;
+  static void check_sizes(const Problem& problem) {
+    if (problem.k != 1)
+      fail("K=", problem.k, " must be 1 for gather_rows, whose N is a row's bytes");
   }
 };
 
-const SearchSpace::Registration registration(Dispatcher<Op>::search_space);
+const Dispatcher<Op>::Registration cells;
+
+struct Operands {
+  Tensor x;      // [rows,...], of any dtype
+  Tensor index;  // Any shape; int32 or int64
+  Tensor out;
+};
 
 void check_dtypes(const Operands& operands, const Tensor& out) {
   const Tensor& x = operands.x;
@@ -71,8 +74,6 @@ int64_t row_bytes(const Tensor& x) {
   return elements * x.element_bytes();
 }
 
-}  // namespace
-
 Shape output_shape(const Operands& operands) {
   const Shape& x = operands.x.shape;
   if (x.rank() == 0) fail("x has shape [], but must be [rows, ...]");
@@ -82,8 +83,8 @@ Shape output_shape(const Operands& operands) {
   return shape;
 }
 
-void gather(const Operands& operands, const Tensor& out, const CallOptions& options) {
-  const auto& [x, index] = operands;
+void run(const Operands& operands, const CallOptions& options) {
+  const auto& [x, index, out] = operands;
   check_dtypes(operands, out);
   check_shape("out", out.shape, output_shape(operands), "that of index, then that of a row");
   if (out.shape.elements() == 0) return;
@@ -100,6 +101,11 @@ void gather(const Operands& operands, const Tensor& out, const CallOptions& opti
   Dispatcher<Op>::Launcher(args.problem, out.device, options).launch(args);
 }
 
-std::string op_name(DType index_dtype) { return concat("gather_rows.", name_of(index_dtype)); }
+const Schema::Registration schema = Describe<Operands>("gather_rows", run)
+                                        .input("x", &Operands::x)
+                                        .input("index", &Operands::index)
+                                        .output("out", &Operands::out, output_shape, &Operands::x)
+                                        .tuned();
 
+}  // namespace
 }  // namespace paddle_tune::gather_rows

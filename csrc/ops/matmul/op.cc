@@ -1,7 +1,9 @@
+// out = a @ b + bias, in float16, bfloat16 or float32, for any M, N and K.
 #include "ops/matmul/op.h"
 
 #include "core/checks.h"
 #include "core/dispatch.h"
+#include "core/schema.h"
 #include "ops/matmul/problem.h"
 
 #ifdef PADDLE_TUNE_CUDA
@@ -15,9 +17,7 @@ constexpr std::initializer_list<DType> kDTypes = {DType::kFloat16, DType::kBFloa
                                                   DType::kFloat32};
 
 // TF32 means nothing to 16-bit operands, so asking for it makes no new variant of them.
-Problem variant_of(DType dtype, bool transposed, Bias bias, bool tf32) {
-  return {0, 0, 0, dtype, transposed, bias, tf32 && dtype == DType::kFloat32};
-}
+void settle(Problem& problem) { problem.tf32 &= problem.dtype == DType::kFloat32; }
 
 struct Op {
   using Problem = matmul::Problem;
@@ -39,37 +39,33 @@ struct Op {
 #endif
   }
 
-  static std::string name(const Problem& problem) {
-    std::string text = problem.bias == Bias::kNone ? "matmul." : "addmm.";
-    text += name_of(problem.dtype);
-    if (problem.transposed) text += ".t";
-    if (problem.bias == Bias::kFull) text += ".full";
-    if (problem.tf32) text += ".tf32";
-    return text;
+  static Keys<Problem> keys() {
+    return Keys<Problem>("matmul", "matmul")
+        .dtype("dtype", &Problem::dtype, kDTypes)
+        .flag("transposed", &Problem::transposed, ".t")
+        .choice("bias", &Problem::bias,
+                {{Bias::kNone, "none"},
+                 {Bias::kRow, "row", "", "addmm"},
+                 {Bias::kFull, "full", ".full", "addmm"}})
+        .flag("tf32", &Problem::tf32, ".tf32")
+        .settled_by(settle);
   }
 
-  static std::string variant(const Problem& problem) { return name(problem); }
-  static int groups(const Problem&) { return 1; }
-  static int64_t name_id(const Problem& problem) { return problem.variant_id(); }
-
-  static std::optional<Problem> parse(const Cell& cell) {
-    for (const DType dtype : kDTypes) {
-      for (const Bias bias : {Bias::kNone, Bias::kRow, Bias::kFull}) {
-        for (const int flags : {0, 1, 2, 3}) {
-          Problem problem = variant_of(dtype, flags & 1, bias, flags & 2);
-          if (name(problem) != cell.op) continue;
-          problem.m = cell.m;
-          problem.n = cell.n;
-          problem.k = cell.k;
-          return problem;
-        }
-      }
-    }
-    return std::nullopt;
-  }
+  static void check_sizes(const Problem&) {}
 };
 
-const SearchSpace::Registration registration(Dispatcher<Op>::search_space);
+const Dispatcher<Op>::Registration cells;
+
+struct Operands {
+  Tensor a;                     // [...,K]
+  Tensor b;                     // [K,N]: dense, or the transposed view of a dense [N,K]
+  std::optional<Tensor> bias;   // [N], or the shape of out
+  bool tf32 = false;            // Lets a GPU round float32 operands to TF32.
+  bool b_is_transpose = false;  // b comes as [N,K], from a framework that would copy a view.
+  Tensor out;
+
+  Tensor k_by_n() const { return b_is_transpose ? transposed(b) : b; }
+};
 
 Bias kind_of(const std::optional<Tensor>& bias) {
   if (!bias) return Bias::kNone;
@@ -92,11 +88,9 @@ void check_placement(const Operands& operands, const Tensor& out) {
   placement.check_dense("out", out);
 }
 
-}  // namespace
-
 Shape output_shape(const Operands& operands) {
-  const Shape out = product_shape(operands.a.shape, operands.b.shape);
-  if (operands.b.shape[0] == 0) fail("K=0 (from b) is empty, but must be at least 1");
+  const Shape b = operands.k_by_n().shape, out = product_shape(operands.a.shape, b);
+  if (b[0] == 0) fail("K=0 (from b) is empty, but must be at least 1");
   const int64_t n = out.back();
   if (operands.bias && !operands.bias->shape.matches({n}) && !operands.bias->shape.matches(out)) {
     fail("bias has shape ", operands.bias->shape, ", but must be [N] = ", Shape{n},
@@ -105,15 +99,17 @@ Shape output_shape(const Operands& operands) {
   return out;
 }
 
-void gemm(const Operands& operands, const Tensor& out, const CallOptions& options) {
+void run(const Operands& operands, const CallOptions& options) {
+  const Tensor& out = operands.out;
   check_dtypes(operands, out);
   check_shape("out", out.shape, output_shape(operands), "[..., N]");
-  const bool transposed = is_transposed("b", operands.b);
+  const bool transposed = is_transposed("b", operands.k_by_n());
   if (out.shape.elements() == 0) return;
   check_placement(operands, out);
 
   Args args;
-  args.problem = variant_of(out.dtype, transposed, kind_of(operands.bias), operands.tf32);
+  args.problem = {0, 0, 0, out.dtype, transposed, kind_of(operands.bias), operands.tf32};
+  settle(args.problem);
   args.problem.n = out.shape.back();
   args.problem.m = out.shape.elements() / args.problem.n;
   args.problem.k = operands.a.shape.back();
@@ -127,10 +123,16 @@ void gemm(const Operands& operands, const Tensor& out, const CallOptions& option
   launcher.launch(args);
 }
 
-std::string op_name(DType dtype, bool transposed, Bias bias, bool tf32) {
-  check_dtype("dtype", dtype, kDTypes);
-  return Op::name(variant_of(dtype, transposed, bias, tf32));
-}
+const Schema::Registration schema = Describe<Operands>("matmul", run)
+                                        .input("a", &Operands::a)
+                                        .input("b", &Operands::b)
+                                        .output("out", &Operands::out, output_shape, &Operands::a)
+                                        .input("bias", &Operands::bias)
+                                        .attribute("transposed", &Operands::b_is_transpose)
+                                        .attribute("tf32", &Operands::tf32)
+                                        .tuned();
+
+}  // namespace
 
 int cublaslt_version() {
 #ifdef PADDLE_TUNE_CUDA

@@ -1,7 +1,7 @@
-#include "ops/mixed_mm/op.h"
-
+// out = (a @ b) * scale, for 16-bit activations and 8-bit integer weights.
 #include "core/checks.h"
 #include "core/dispatch.h"
+#include "core/schema.h"
 #include "gemm/mixed_input.h"
 
 namespace paddle_tune::mixed_mm {
@@ -44,30 +44,29 @@ struct Op {
 
   static void check_device(const DeviceInfo& device) { check_is_hopper(device, "mixed_mm needs"); }
 
-  static std::string name(const Problem& problem) {
-    return op_name(problem.x_dtype, problem.format == Format::kInt8Transposed);
+  static Keys<Problem> keys() {
+    return Keys<Problem>("mixed_mm", "mixed_mm")
+        .dtype("dtype", &Problem::x_dtype, {DType::kFloat16, DType::kBFloat16})
+        .choice("transposed", &Problem::format,
+                {{Format::kInt8, false}, {Format::kInt8Transposed, true, ".t"}});
   }
 
-  static std::string variant(const Problem& problem) { return name(problem); }
-  static int groups(const Problem&) { return 1; }
-
-  static int64_t name_id(const Problem& problem) {
-    return static_cast<int>(problem.x_dtype) * 2 + (problem.format == Format::kInt8Transposed);
-  }
-
-  static std::optional<Problem> parse(const Cell& cell) {
-    for (const DType dtype : {DType::kFloat16, DType::kBFloat16}) {
-      for (const bool transposed : {false, true}) {
-        if (op_name(dtype, transposed) != cell.op) continue;
-        check_sizes(cell.m, cell.n, cell.k, nullptr, nullptr);
-        return problem_of(cell.m, cell.n, cell.k, dtype, transposed);
-      }
-    }
-    return std::nullopt;
+  static void check_sizes(const Problem& problem) {
+    mixed_mm::check_sizes(problem.m, problem.n, problem.k, nullptr, nullptr);
   }
 };
 
-const SearchSpace::Registration registration(Dispatcher<Op>::search_space);
+const Dispatcher<Op>::Registration cells;
+
+struct Operands {
+  Tensor a;                     // [...,K], float16 or bfloat16
+  Tensor b;                     // [K,N], int8 or uint8: dense, or the transposed view of [N,K]
+  std::optional<Tensor> scale;  // [N] or [1,N]
+  bool b_is_transpose = false;  // b comes as [N,K], from a framework that would copy a view.
+  Tensor out;
+
+  Tensor k_by_n() const { return b_is_transpose ? transposed(b) : b; }
+};
 
 void check_dtypes(const Operands& operands, const Tensor& out) {
   check_dtype("a", operands.a, {DType::kFloat16, DType::kBFloat16});
@@ -84,26 +83,25 @@ void check_placement(const Operands& operands, const Tensor& out) {
   if (operands.scale) placement.check_vectors("scale", *operands.scale);
 }
 
-}  // namespace
-
 Shape output_shape(const Operands& operands) {
-  const Shape shape = product_shape(operands.a.shape, operands.b.shape);
+  const Shape b = operands.k_by_n().shape, shape = product_shape(operands.a.shape, b);
   const int64_t n = shape.back();
-  check_sizes(shape.without_last().elements(), n, operands.b.shape[0], "a", "b");
+  check_sizes(shape.without_last().elements(), n, b[0], "a", "b");
   if (operands.scale && !operands.scale->shape.matches({1, n})) {
     check_shape("scale", operands.scale->shape, {n}, "[1, N] or [N]");
   }
   return shape;
 }
 
-void gemm(const Operands& operands, const Tensor& out, const CallOptions& options) {
+void run(const Operands& operands, const CallOptions& options) {
+  const Tensor& out = operands.out;
   check_dtypes(operands, out);
   check_shape("out", out.shape, output_shape(operands), "[..., N]");
-  const bool transposed = is_transposed("b", operands.b);
+  const bool transposed = is_transposed("b", operands.k_by_n());
   if (out.shape.elements() == 0) return;
   check_placement(operands, out);
 
-  const int64_t k = operands.b.shape[0], n = operands.b.shape[1];
+  const int64_t k = operands.a.shape.back(), n = out.shape.back();
   Args args;
   args.problem = problem_of(out.shape.elements() / n, n, k, out.dtype, transposed);
   args.x = operands.a.data;
@@ -118,8 +116,13 @@ void gemm(const Operands& operands, const Tensor& out, const CallOptions& option
   Dispatcher<Op>::Launcher(args.problem, out.device, options).launch(args);
 }
 
-std::string op_name(DType dtype, bool transposed) {
-  return concat("mixed_mm.", name_of(dtype), transposed ? ".t" : "");
-}
+const Schema::Registration schema = Describe<Operands>("mixed_mm", run)
+                                        .input("a", &Operands::a)
+                                        .input("b", &Operands::b)
+                                        .output("out", &Operands::out, output_shape, &Operands::a)
+                                        .input("scale", &Operands::scale)
+                                        .attribute("transposed", &Operands::b_is_transpose)
+                                        .tuned();
 
+}  // namespace
 }  // namespace paddle_tune::mixed_mm

@@ -1,0 +1,216 @@
+// Each of the core's schemas as a Python function, and as an Op for a framework to call.
+#include <pybind11/stl.h>
+
+#include <algorithm>
+
+#include "bindings/python.h"
+#include "bindings/python_tensor.h"
+#include "core/schema.h"
+#include "core/usage.h"
+
+namespace py = pybind11;
+
+namespace paddle_tune {
+namespace {
+
+using Kind = Parameter::Kind;
+
+template <class Value>
+Value converted(const char* name, py::handle object) {
+  py::detail::make_caster<Value> caster;
+  if (caster.load(object, /*convert=*/true)) return py::detail::cast_op<Value>(std::move(caster));
+  fail<TypeError>(name, " cannot be ", std::string(py::repr(object)));
+}
+
+// Fills in one call from Python's objects, and keeps their memory alive while it runs.
+class PyCall : public Call {
+ public:
+  explicit PyCall(const Schema& schema) : Call(schema), tuned_(schema.tuned) {
+    owners_.reserve(schema.parameters.size() + 1);
+  }
+
+  void set(const Parameter& parameter, py::handle object) {
+    if (parameter.kind == Kind::kOptional && object.is_none()) return;
+    const bool writes = parameter.kind == Kind::kWritten || parameter.kind == Kind::kOutput;
+    const char* const name = parameter.name;
+    std::visit(
+        [&](auto* slot) {
+          using Value = std::remove_pointer_t<decltype(slot)>;
+          if constexpr (std::is_assignable_v<Value&, Tensor>) {
+            *slot = view(name, object, writes);
+          } else if constexpr (std::is_same_v<Value, Shape>) {
+            *slot = converted<std::vector<int64_t>>(name, object);
+          } else if constexpr (std::is_same_v<Value, DType>) {
+            *slot = dtype_named(converted<std::string_view>(name, object));
+          } else {
+            *slot = converted<Value>(name, object);
+          }
+        },
+        slot(parameter));
+  }
+
+  Tensor view(const char* name, py::handle object, bool writes) {
+    PyTensor view = view_of(object, name);
+    if (writes && view.read_only) fail(name, " is read-only, but the op writes to it");
+    if (device_ == kCpu && view.tensor.data) device_ = view.tensor.device;
+    owners_.push_back(std::move(view.owner));
+    return view.tensor;
+  }
+
+  // Takes a tensor of any dtype, as bytes.
+  void* workspace(py::handle object, size_t needed) {
+    const int device = device_;
+    const Tensor tensor = view("workspace", object, true);
+    const size_t given = tensor.shape.elements() * std::max<int64_t>(tensor.element_bytes(), 1);
+    if (given < needed) fail("workspace has ", given, " bytes, but this config needs ", needed);
+    if (tensor.device != device || !tensor.is_contiguous() ||
+        reinterpret_cast<uintptr_t>(tensor.data) % 16 != 0) {
+      fail("workspace must be contiguous, aligned to 16 bytes and on ", device_label(device));
+    }
+    return tensor.data;
+  }
+
+  void run(const CallOptions& options) {
+    const bool uses_table = tuned_ && options.config.empty();
+    if (uses_table) refresh_runtime();
+    {
+      const py::gil_scoped_release release;
+      Call::run(options);
+    }
+    if (uses_table && usage::has_news()) refresh_runtime();
+  }
+
+ private:
+  bool tuned_;
+  int device_ = kCpu;
+  std::vector<py::object> owners_;
+};
+
+// _core.<name>(...), which writes into outputs that the caller gives.
+class Function {
+ public:
+  explicit Function(const Schema& schema) : schema_(schema) {
+    for (const Parameter& parameter : schema.parameters) {
+      if (parameter.kind == Kind::kOutputDType) continue;
+      parameters_.push_back(&parameter);
+      names_.push_back(parameter.name);
+    }
+    names_.insert(names_.end(), {"stream", "workspace"});
+    if (schema.tuned) names_.push_back("config");
+  }
+
+  void operator()(py::args positional, py::kwargs keywords) const {
+    const std::vector<py::handle> given = by_position(schema_.name, names_, positional, keywords);
+    PyCall call(schema_);
+    size_t next = 0;
+    for (const Parameter* parameter : parameters_) {
+      if (const py::handle object = given[next++]) {
+        call.set(*parameter, object);
+      } else if (parameter->kind != Kind::kOptional && parameter->kind != Kind::kAttribute) {
+        fail<TypeError>(schema_.name, "() needs the argument ", parameter->name);
+      }
+    }
+    const py::handle stream = given[next], workspace = given[next + 1];
+    CallOptions options;
+    if (stream) options.stream = reinterpret_cast<Stream>(converted<uintptr_t>("stream", stream));
+    if (workspace && !workspace.is_none()) {
+      options.allocate_workspace = [&call, workspace](size_t bytes) {
+        const py::gil_scoped_acquire acquire;
+        return call.workspace(workspace, bytes);
+      };
+    }
+    if (schema_.tuned && given.back() && !given.back().is_none()) {
+      options.config = converted<std::string_view>("config", given.back());
+      if (options.config.empty()) fail("config is empty; pass None to leave the choice to the op");
+    }
+    call.run(options);
+  }
+
+ private:
+  const Schema& schema_;
+  std::vector<const Parameter*> parameters_;
+  std::vector<std::string_view> names_;
+};
+
+py::list apply(const Schema& schema, py::list arguments, py::handle allocate, uintptr_t stream) {
+  const size_t needed = schema.inputs.size() + schema.attributes.size() + schema.tuned;
+  if (arguments.size() != needed) {
+    fail<TypeError>(schema.name, " takes ", needed, " arguments, not ", arguments.size());
+  }
+  PyCall call(schema);
+  size_t next = 0;
+  for (const Parameter& input : schema.inputs) call.set(input, arguments[next++]);
+  for (const Parameter& attribute : schema.attributes) call.set(attribute, arguments[next++]);
+  py::list outputs;
+  for (const Parameter& output : schema.outputs) {
+    const py::object tensor = allocate(call.shape_of(output).to_vector(), call.dtype_of(output));
+    call.set(output, tensor);
+    outputs.append(tensor);
+  }
+  CallOptions options;
+  options.stream = reinterpret_cast<Stream>(stream);
+  if (schema.tuned) options.config = converted<std::string_view>("config", arguments[next]);
+  options.allocate_workspace = [&call, allocate](size_t bytes) {
+    const py::gil_scoped_acquire acquire;
+    return call.workspace(allocate(std::vector{bytes}, "int8"), bytes);
+  };
+  call.run(options);
+  return outputs;
+}
+
+py::list describe_arguments(const Schema& schema) {
+  // In the order of Parameter::Slot.
+  constexpr const char* kTypes[] = {"tensor", "optional", "bool",  "int",  "int",
+                                    "float",  "text",     "sizes", "dtype"};
+  static_assert(std::size(kTypes) == std::variant_size_v<Parameter::Slot>);
+  Call call(schema);
+  py::list arguments;
+  for (const auto* parameters : {&schema.inputs, &schema.attributes}) {
+    for (const Parameter& it : *parameters) {
+      py::list choices;
+      for (const DType dtype : it.choices) choices.append(name_of(dtype));
+      const char* type = it.kind == Kind::kWritten ? "written" : kTypes[call.slot(it).index()];
+      arguments.append(py::make_tuple(it.name, type, py::tuple(choices)));
+    }
+  }
+  if (schema.tuned) arguments.append(py::make_tuple("config", "config", py::tuple()));
+  return arguments;
+}
+
+}  // namespace
+
+std::vector<py::handle> by_position(std::string_view function,
+                                    const std::vector<std::string_view>& names,
+                                    const py::args& positional, const py::kwargs& keywords) {
+  if (positional.size() > names.size()) {
+    fail<TypeError>(function, "() takes at most ", names.size(), " arguments");
+  }
+  std::vector<py::handle> given(names.size());
+  std::copy(positional.begin(), positional.end(), given.begin());
+  for (const auto& [key, value] : keywords) {
+    const auto name = converted<std::string_view>("a keyword", key);
+    const size_t index = std::find(names.begin(), names.end(), name) - names.begin();
+    if (index == names.size()) fail<TypeError>(function, "() has no argument ", name);
+    if (given[index]) fail<TypeError>(function, "() got ", name, " twice");
+    given[index] = value;
+  }
+  return given;
+}
+
+void bind_ops(py::module_& module) {
+  using namespace py::literals;
+  py::class_<Schema>(module, "Op", py::is_final())
+      .def_readonly("name", &Schema::name)
+      .def_readonly("tuned", &Schema::tuned)
+      .def_readonly("on_host", &Schema::on_host)
+      .def_property_readonly("arguments", &describe_arguments)
+      .def("apply", &apply, "arguments"_a, "allocate"_a, "stream"_a = 0);
+  py::dict ops;
+  for (const Schema& schema : Schema::all()) {
+    ops[schema.name.c_str()] = py::cast(&schema, py::return_value_policy::reference);
+    module.def(schema.name.c_str(), Function(schema));
+  }
+  module.attr("OPS") = ops;
+}
+
+}  // namespace paddle_tune

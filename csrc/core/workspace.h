@@ -1,0 +1,59 @@
+// The scratch memory of one call, however many launches it has: reserve every part, then use them.
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "core/call.h"
+#include "core/error.h"
+#include "core/integer.h"
+
+namespace paddle_tune {
+
+// Keeps the device current. The options must outlive the first use of a part.
+class Workspace {
+ public:
+  struct Part {
+    size_t offset = 0, bytes = 0;
+  };
+
+  Workspace(int device, const CallOptions& options)
+      : guard_(device), device_(device), options_(options) {}
+
+  // Each part is aligned as the whole is: to 16 bytes at least.
+  Part reserve(size_t bytes) {
+    if (bytes == 0) return {};
+    if (data_) fail<Error>("a workspace cannot grow once it is in use");
+    const Part part{round_up(bytes_, kAlignment), bytes};
+    bytes_ = part.offset + bytes;
+    return part;
+  }
+
+  // Uninitialised; null for an empty part. The first use allocates all parts at once.
+  template <class Element = void>
+  Element* data(Part part) {
+    if (part.bytes == 0) return nullptr;
+    if (!data_) data_ = static_cast<char*>(allocate());
+    return reinterpret_cast<Element*>(data_ + part.offset);
+  }
+
+ private:
+  static constexpr size_t kAlignment = 256;
+
+  void* allocate() {
+    if (options_.allocate_workspace) return options_.allocate_workspace(bytes_);
+    if (device_ != kCpu) return pooled_.emplace(bytes_, options_.stream).data();
+    on_host_.reset(new char[bytes_]);
+    return on_host_.get();
+  }
+
+  DeviceGuard guard_;
+  int device_;
+  const CallOptions& options_;
+  size_t bytes_ = 0;
+  char* data_ = nullptr;
+  std::optional<StreamMemory> pooled_;
+  std::unique_ptr<char[]> on_host_;
+};
+
+}  // namespace paddle_tune

@@ -1,0 +1,46 @@
+// The ops that prepare int4 weights.
+#include "core/schema.h"
+#include "ops/fp8int4/weights.h"
+
+namespace paddle_tune::fp8int4 {
+namespace {
+
+struct Operands {
+  Tensor matrix;  // [K,N]
+  Tensor weight;  // The same, packed.
+  Tensor scale;
+  int groupsize = -1;
+  DType scale_dtype = DType::kFloat16;
+};
+
+Shape shape_of_matrix(const Operands& it) { return unpacked_shape(it.weight.shape); }
+Shape shape_of_weight(const Operands& it) { return packed_shape(it.matrix.shape); }
+Shape shape_of_scale(const Operands& it) { return scale_shape(it.matrix.shape, it.groupsize); }
+
+void run_quantize(const Operands& it, const CallOptions&) {
+  quantize(it.matrix, it.groupsize, it.weight, it.scale);
+}
+void run_pack(const Operands& it, const CallOptions&) { pack(it.matrix, it.weight); }
+void run_unpack(const Operands& it, const CallOptions&) { unpack(it.weight, it.matrix); }
+
+const Schema::Registration schemas[] = {
+    Describe<Operands>("quantize_int4", run_quantize)
+        .input("w", &Operands::matrix)
+        .output("weight", &Operands::weight, shape_of_weight, DType::kInt8)
+        .output("scale", &Operands::scale, shape_of_scale, &Operands::scale_dtype)
+        .dtype_choice("scale_dtype", &Operands::scale_dtype,
+                      {DType::kFloat16, DType::kBFloat16, DType::kFloat32})
+        .attribute("groupsize", &Operands::groupsize)
+        .on_host(),
+    Describe<Operands>("pack_int4", run_pack)
+        .input("q", &Operands::matrix)
+        .output("weight", &Operands::weight, shape_of_weight, DType::kInt8)
+        .on_host(),
+    Describe<Operands>("unpack_int4", run_unpack)
+        .input("weight", &Operands::weight)
+        .output("q", &Operands::matrix, shape_of_matrix, DType::kInt8)
+        .on_host(),
+};
+
+}  // namespace
+}  // namespace paddle_tune::fp8int4

@@ -1,0 +1,125 @@
+"""Checks of Python types. The core checks shapes, dtypes, devices and values."""
+
+import math
+import numbers
+import operator
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+
+from paddle_tune import _core
+from paddle_tune.errors import excerpt
+from paddle_tune.frontend.framework import Framework
+
+Check = Callable[[str, Any], Any]  # Takes an argument's name and value; gives what the core takes.
+_Tensor = TypeVar("_Tensor")
+
+
+def _wrong_type(name: str, value: object, needed: str) -> TypeError:
+    came = excerpt(value) if isinstance(value, str | float | None) else type(value).__name__
+    return TypeError(f"{name} must be {needed}, not {came}")
+
+
+class Checks:
+    def __init__(self, framework: Framework) -> None:
+        self._framework = framework
+        self._tensor_types = framework.tensor_types
+
+    def of(self, op: _core.Op) -> list[tuple[str, Check]]:
+        """The name and the check of each of an op's arguments."""
+        by_type: dict[str, Check] = {
+            "tensor": self.tensor,
+            "written": self.tensor,
+            "optional": self.optional_tensor,
+            "bool": self.flag,
+            "int": self.integer,
+            "float": self.host_float,
+            "text": self.text,
+            "sizes": lambda _, sizes: sizes,  # Only our wrappers pass these.
+            "config": self.config_text,
+        }
+        return [
+            (name, partial(self.dtype_name, choices=choices) if choices else by_type[kind])
+            for name, kind, choices in op.arguments
+        ]
+
+    def tensor(self, name: str, value: _Tensor) -> _Tensor:
+        if not isinstance(value, self._tensor_types):
+            raise _wrong_type(name, value, f"a {self._framework.name} tensor")
+        return value
+
+    def optional_tensor(self, name: str, value: _Tensor | None) -> _Tensor | None:
+        return None if value is None else self.tensor(name, value)
+
+    def data_and_scales(self, name: str, pair: tuple[_Tensor, _Tensor]) -> tuple[_Tensor, _Tensor]:
+        if not isinstance(pair, tuple | list):
+            raise _wrong_type(name, pair, "a pair (data, scales)")
+        if len(pair) != 2:
+            raise ValueError(f"{name} must be a pair (data, scales), not {len(pair)} items")
+        return self.tensor(f"{name}'s data", pair[0]), self.tensor(f"{name}'s scales", pair[1])
+
+    def integer(self, name: str, value: int) -> int:
+        try:
+            value = operator.index(value)
+        except TypeError:
+            raise _wrong_type(name, value, "an integer") from None
+        if not -(2**31) <= value < 2**31:
+            raise ValueError(f"{name} must fit in 32 bits, and {excerpt(value)} does not")
+        return value
+
+    def integers(self, name: str, values: Iterable[int]) -> list[int]:
+        if not isinstance(values, Iterable):
+            raise _wrong_type(name, values, "a list of integers")
+        return [self.integer(f"each of {name}", value) for value in values]
+
+    def flag(self, name: str, value: bool) -> bool:
+        if value not in (False, True):
+            raise _wrong_type(name, value, "True or False")
+        return bool(value)
+
+    def host_float(self, name: str, value: Any) -> float:
+        """A number, or the one value of a tensor where the host can wait for it."""
+        if type(value) is float:
+            return value
+        if isinstance(value, np.ndarray | np.generic) and value.dtype.name in ("uint16", "int8"):
+            raise TypeError(
+                f"{name} is NumPy's {value.dtype}, in which .numpy() gives the bits of bfloat16 "
+                "and float8; pass the tensor itself, or a float"
+            )
+        if isinstance(value, numbers.Real):
+            return float(value)
+        array_types: Any = (*self._tensor_types, np.ndarray)
+        if not isinstance(value, array_types):
+            raise _wrong_type(name, value, "a number")
+        if not isinstance(value, np.ndarray) and not self._framework.can_wait(value):
+            raise TypeError(f"{name} must be a float under tracing or graph capture, not a tensor")
+        if math.prod(value.shape) != 1:
+            raise ValueError(f"{name} must hold one value, but has shape {list(value.shape)}")
+        return float(value.item())
+
+    def dtype_name(self, name: str, dtype: Any, choices: tuple[str, ...]) -> str:
+        """The name of a dtype that was given by name, or as the framework's or NumPy's object."""
+        found = dtype
+        if type(dtype) is not str:
+            try:
+                found = self._framework.dtype_names.get(dtype) or np.dtype(dtype).name
+            except (TypeError, ValueError):
+                found = ""
+        if found not in choices:
+            raise ValueError(f"{name} must be {' or '.join(choices)}, not {excerpt(dtype)}")
+        return str(found)
+
+    def text(self, name: str, value: str) -> str:
+        if not isinstance(value, str):
+            raise _wrong_type(name, value, "text")
+        return value
+
+    def config_text(self, name: str, config: str | None) -> str:
+        """The ops take an empty text for no forced config."""
+        if config is None:
+            return ""
+        if not isinstance(config, str):
+            raise _wrong_type(name, config, "a config's text or None")
+        return config

@@ -1,0 +1,41 @@
+"""Calls any of the core's ops through a framework."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from paddle_tune import _core, runtime
+from paddle_tune.frontend.arguments import Checks
+from paddle_tune.frontend.framework import Framework
+
+
+def caller(framework: Framework) -> Callable[..., list[Any]]:
+    """Gives call(op, *arguments): an op's inputs, its attributes and, if it is tuned, a config."""
+    checks = Checks(framework)
+    ops = {name: (checks.of(op), op.tuned) for name, op in _core.OPS.items()}
+    run = framework.run
+
+    def call(op: str, *given: Any) -> list[Any]:
+        parameters, tuned = ops[op]
+        arguments = [check(name, it) for (name, check), it in zip(parameters, given, strict=True)]
+        if tuned and runtime.refresh() and not arguments[-1] and framework.can_wait(arguments[0]):
+            by_name = {name: it for (name, _), it in zip(parameters, arguments, strict=True)}
+            return _tune_first(partial(run, op, arguments), by_name.get("out_dtype", "bfloat16"))
+        return run(op, arguments)
+
+    return call
+
+
+def _tune_first(run: Callable[[], list[Any]], dtype: str) -> list[Any]:
+    """FLAGS_fastdeploy_op_configs=tune: tunes each cell of the call that has no entry."""
+    tried = set()
+    while True:
+        outputs, miss = _core.stop_at_miss(run)
+        if outputs is not None:
+            return outputs
+        if miss is None or miss in tried:
+            return run()  # It could not be tuned, so the heuristic serves.
+        from paddle_tune.tuning import tune_cell  # Serving does not pay for this import.
+
+        tried.add(miss)
+        tune_cell(*miss, runtime.TUNE_FILE, dtype)
