@@ -136,6 +136,11 @@ struct Coordinates {
   int column, row, matrix = 0;
 };
 
+// In a map from make_clipping_map: a box that starts at row `first`, and ends after `rows` of them.
+__device__ __forceinline__ Coordinates clipped_rows(int column, int first, int rows, int window) {
+  return {column, window - rows, first + rows};
+}
+
 enum class Eviction : uint64_t { kNormal = 0x1000000000000000, kFirst = 0x12F0000000000000 };
 
 __device__ __forceinline__ void prefetch_map(const CUtensorMap& map) {

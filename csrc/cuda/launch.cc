@@ -64,7 +64,7 @@ CUtensorMap encode_tensor_map(const Matrices& matrices, int box_columns, int box
   const cuuint64_t sizes[] = {static_cast<cuuint64_t>(matrices.columns),
                               static_cast<cuuint64_t>(matrices.rows),
                               static_cast<cuuint64_t>(matrices.count)};
-  const cuuint64_t strides[] = {row_bytes, row_bytes * matrices.rows};
+  const cuuint64_t strides[] = {row_bytes, matrices.slides ? row_bytes : row_bytes * matrices.rows};
   const cuuint32_t box[] = {static_cast<cuuint32_t>(box_columns), static_cast<cuuint32_t>(box_rows),
                             1};
   const cuuint32_t steps[] = {1, 1, 1};
@@ -107,12 +107,22 @@ CUtensorMap make_tensor_map(const Matrices& matrices, int box_columns, int box_r
   thread_local std::vector<Slot> slots(1 << kSlotBits);
   const Key key = {reinterpret_cast<int64_t>(matrices.data), matrices.columns, matrices.rows,
                    matrices.count,
-                   box_columns << 20 | box_rows << 8 | matrices.element_bytes << 1 | swizzle};
+                   box_columns << 20 | box_rows << 8 | matrices.element_bytes << 2 |
+                       matrices.slides << 1 | swizzle};
   uint64_t hash = 0;
   for (const int64_t part : key) hash = (hash ^ hash >> 32 ^ part) * 0x9e3779b97f4a7c15;
   Slot& slot = slots[hash >> (64 - kSlotBits)];
   if (slot.key != key) slot = {encode_tensor_map(matrices, box_columns, box_rows, swizzle), key};
   return slot.map;
+}
+
+CUtensorMap make_clipping_map(const Matrices& matrix, int window, int box_columns, int box_rows) {
+  // The rows before the first lie outside the tensor, but no box starts in them.
+  const uintptr_t before =
+      reinterpret_cast<uintptr_t>(matrix.data) - window * matrix.columns * matrix.element_bytes;
+  return make_tensor_map({reinterpret_cast<void*>(before), matrix.element_bytes, matrix.columns,
+                          window, matrix.rows + 1, true},
+                         box_columns, box_rows, true);
 }
 
 void launch_kernel(const void* kernel, const void* params, const Grid& grid,

@@ -15,10 +15,15 @@ struct Matrices {
   const void* data;
   int element_bytes;
   int64_t columns, rows, count = 1;
+  bool slides = false;  // Each matrix then starts one row after the one before.
 };
 
 // Boxes with rows of 64 or 128 bytes are swizzled when asked.
 CUtensorMap make_tensor_map(const Matrices& matrices, int box_columns, int box_rows, bool swizzle);
+
+// For storing up to `window` rows from any row on, without touching those that follow: see
+// clipped_rows. Matrix i of the map is the `window` rows before row i, so TMA clips a box at row i.
+CUtensorMap make_clipping_map(const Matrices& matrix, int window, int box_columns, int box_rows);
 
 struct Grid {
   int64_t ctas;

@@ -44,14 +44,14 @@ class Pipeline {
   __device__ void wait_until_full() const { wait(full(stage_), parity_); }
 
   // By every lane of a consumer warp. Lane 0 tells this CTA, and the next lanes its sharers.
-  __device__ void release(int stage, bool condition = true) const {
-    release(stage, condition, lane_, sharer_empty_ + stage * 2 * kBarrierBytes);
+  __device__ void release(int stage) const {
+    release(stage, lane_, sharer_empty_ + stage * 2 * kBarrierBytes);
   }
 
   // The same in a few more instructions, for a loop with no register to spare.
-  __device__ void release_from_scratch(int stage, bool condition) const {
+  __device__ void release_from_scratch(int stage) const {
     const int lane = lane_index();
-    release(stage, condition, lane, address_in_cta(empty(stage), cluster_rank() ^ lane));
+    release(stage, lane, address_in_cta(empty(stage), cluster_rank() ^ lane));
   }
 
   // By the producer: a CTA must outlive the other CTAs' arrivals on its barriers.
@@ -64,10 +64,10 @@ class Pipeline {
   __device__ uint32_t full(int stage) const { return barriers_ + stage * 2 * kBarrierBytes; }
   __device__ uint32_t empty(int stage) const { return full(stage) + kBarrierBytes; }
 
-  __device__ void release(int stage, bool condition, int lane, uint32_t sharer_empty) const {
+  __device__ void release(int stage, int lane, uint32_t sharer_empty) const {
     __syncwarp();
-    arrive_if(condition && lane == 0, empty(stage));
-    arrive_in_cluster_if(condition && lane > 0 && lane < sharers_, sharer_empty);
+    arrive_if(lane == 0, empty(stage));
+    arrive_in_cluster_if(lane > 0 && lane < sharers_, sharer_empty);
   }
 
   uint32_t barriers_;

@@ -44,6 +44,12 @@ __device__ __forceinline__ int load_past_l1(const int* address) {
   return value;
 }
 
+__device__ __forceinline__ void store_global_if(bool condition, void* address, uint32_t value) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.b32 [%0], %1; }" ::"l"(address),
+               "r"(value), "r"(int{condition})
+               : "memory");
+}
+
 __device__ __forceinline__ uint32_t load_shared(uint32_t address) {
   uint32_t value;
   asm volatile("ld.shared.b32 %0, [%1];" : "=r"(value) : "r"(address) : "memory");

@@ -52,11 +52,13 @@ struct Raster {
   }
 };
 
-// Steps dealt out as evenly as possible; the host divides, so that kernels need not.
+// Steps dealt out as evenly as possible.
 struct Shares {
   int each, left_over;
 
-  static Shares of(int steps, int parts) { return {steps / parts, steps % parts}; }
+  PADDLE_TUNE_HOST_DEVICE static Shares of(unsigned steps, unsigned parts) {
+    return {static_cast<int>(steps / parts), static_cast<int>(steps % parts)};
+  }
 
   PADDLE_TUNE_HOST_DEVICE int count(int part) const { return each + (part < left_over); }
   PADDLE_TUNE_HOST_DEVICE int first(int part) const {

@@ -52,13 +52,13 @@ __device__ __forceinline__ void wgmma_wait() {
 template <int kCount>
 __device__ __forceinline__ void pin(float (&values)[kCount]) {
 #pragma unroll
-  for (float& value : values) asm volatile("" : "+f"(value)::"memory");
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(values[i])::"memory");
 }
 
 template <int kCount>
 __device__ __forceinline__ void pin(uint32_t (&values)[kCount]) {
 #pragma unroll
-  for (uint32_t& value : values) asm volatile("" : "+r"(value)::"memory");
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+r"(values[i])::"memory");
 }
 
 // Keeps a descriptor from being computed later, just before its wgmma.
@@ -72,34 +72,40 @@ __device__ __forceinline__ void pin(uint64_t& descriptor) {
 // clang-format off
 #define PT_D4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
 #define PT_D8(i) PT_D4(i), PT_D4(i + 4)
-#define PT_D16(i) PT_D8(i), PT_D8(i + 8)
 #define PT_SUMS_8 PT_D4(0)
-#define PT_SUMS_16 PT_SUMS_8, PT_D4(4)
+#define PT_SUMS_16 PT_D8(0)
 #define PT_SUMS_32 PT_SUMS_16, PT_D8(8)
-#define PT_SUMS_64 PT_SUMS_32, PT_D16(16)
-#define PT_SUMS_96 PT_SUMS_64, PT_D16(32)
-#define PT_SUMS_128 PT_SUMS_96, PT_D16(48)
-#define PT_SUMS_160 PT_SUMS_128, PT_D16(64)
+#define PT_SUMS_48 PT_SUMS_32, PT_D8(16)
+#define PT_SUMS_64 PT_SUMS_48, PT_D8(24)
+#define PT_SUMS_80 PT_SUMS_64, PT_D8(32)
+#define PT_SUMS_96 PT_SUMS_80, PT_D8(40)
+#define PT_SUMS_112 PT_SUMS_96, PT_D8(48)
+#define PT_SUMS_128 PT_SUMS_112, PT_D8(56)
+#define PT_SUMS_144 PT_SUMS_128, PT_D8(64)
+#define PT_SUMS_160 PT_SUMS_144, PT_D8(72)
 #define PT_SUMS_176 PT_SUMS_160, PT_D8(80)
 #define PT_SUMS_192 PT_SUMS_176, PT_D8(88)
 #define PT_SUMS_208 PT_SUMS_192, PT_D8(96)
-#define PT_SUMS_256 PT_SUMS_208, PT_D16(104), PT_D8(120)
+#define PT_SUMS_224 PT_SUMS_208, PT_D8(104)
+#define PT_SUMS_240 PT_SUMS_224, PT_D8(112)
+#define PT_SUMS_256 PT_SUMS_240, PT_D8(120)
 #define PT_NAMES_8 "%0,%1,%2,%3"
 #define PT_NAMES_16 PT_NAMES_8 ",%4,%5,%6,%7"
 #define PT_NAMES_32 PT_NAMES_16 ",%8,%9,%10,%11,%12,%13,%14,%15"
-#define PT_NAMES_64 PT_NAMES_32 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27" \
-  ",%28,%29,%30,%31"
-#define PT_NAMES_96 PT_NAMES_64 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43" \
-  ",%44,%45,%46,%47"
-#define PT_NAMES_128 PT_NAMES_96 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59" \
-  ",%60,%61,%62,%63"
-#define PT_NAMES_160 PT_NAMES_128 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75" \
-  ",%76,%77,%78,%79"
+#define PT_NAMES_48 PT_NAMES_32 ",%16,%17,%18,%19,%20,%21,%22,%23"
+#define PT_NAMES_64 PT_NAMES_48 ",%24,%25,%26,%27,%28,%29,%30,%31"
+#define PT_NAMES_80 PT_NAMES_64 ",%32,%33,%34,%35,%36,%37,%38,%39"
+#define PT_NAMES_96 PT_NAMES_80 ",%40,%41,%42,%43,%44,%45,%46,%47"
+#define PT_NAMES_112 PT_NAMES_96 ",%48,%49,%50,%51,%52,%53,%54,%55"
+#define PT_NAMES_128 PT_NAMES_112 ",%56,%57,%58,%59,%60,%61,%62,%63"
+#define PT_NAMES_144 PT_NAMES_128 ",%64,%65,%66,%67,%68,%69,%70,%71"
+#define PT_NAMES_160 PT_NAMES_144 ",%72,%73,%74,%75,%76,%77,%78,%79"
 #define PT_NAMES_176 PT_NAMES_160 ",%80,%81,%82,%83,%84,%85,%86,%87"
 #define PT_NAMES_192 PT_NAMES_176 ",%88,%89,%90,%91,%92,%93,%94,%95"
 #define PT_NAMES_208 PT_NAMES_192 ",%96,%97,%98,%99,%100,%101,%102,%103"
-#define PT_NAMES_256 PT_NAMES_208 ",%104,%105,%106,%107,%108,%109,%110,%111,%112,%113,%114,%115" \
-  ",%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
+#define PT_NAMES_224 PT_NAMES_208 ",%104,%105,%106,%107,%108,%109,%110,%111"
+#define PT_NAMES_240 PT_NAMES_224 ",%112,%113,%114,%115,%116,%117,%118,%119"
+#define PT_NAMES_256 PT_NAMES_240 ",%120,%121,%122,%123,%124,%125,%126,%127"
 
 // Defines wgmma_bfloat16(d, a, b) or wgmma_float16, which add a product of depth 16.
 #define PT_WGMMA_16_BITS(name, type, N, i0, i1, i2, i3, i4)                                      \
@@ -139,13 +145,19 @@ __device__ __forceinline__ void pin(uint64_t& descriptor) {
 PT_WGMMA(8, 4, 5, 6, 7, 8, 9, 10)
 PT_WGMMA(16, 8, 9, 10, 11, 12, 13, 14)
 PT_WGMMA(32, 16, 17, 18, 19, 20, 21, 22)
+PT_WGMMA(48, 24, 25, 26, 27, 28, 29, 30)
 PT_WGMMA(64, 32, 33, 34, 35, 36, 37, 38)
+PT_WGMMA(80, 40, 41, 42, 43, 44, 45, 46)
 PT_WGMMA(96, 48, 49, 50, 51, 52, 53, 54)
+PT_WGMMA(112, 56, 57, 58, 59, 60, 61, 62)
 PT_WGMMA(128, 64, 65, 66, 67, 68, 69, 70)
+PT_WGMMA(144, 72, 73, 74, 75, 76, 77, 78)
 PT_WGMMA(160, 80, 81, 82, 83, 84, 85, 86)
 PT_WGMMA(176, 88, 89, 90, 91, 92, 93, 94)
 PT_WGMMA(192, 96, 97, 98, 99, 100, 101, 102)
 PT_WGMMA(208, 104, 105, 106, 107, 108, 109, 110)
+PT_WGMMA(224, 112, 113, 114, 115, 116, 117, 118)
+PT_WGMMA(240, 120, 121, 122, 123, 124, 125, 126)
 PT_WGMMA(256, 128, 129, 130, 131, 132, 133, 134)
 // clang-format on
 

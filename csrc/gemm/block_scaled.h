@@ -16,6 +16,7 @@ struct Problem {
   Layout layout = Layout::kDense;
   // The M of the op-config key, which only steers the choice of config. Dense: the rows.
   // Contiguous: ceil(rows / groups). Masked: expected_m, kept within 1 and Args::rows.
+  // Offsets: see offsets_key_m.
   int64_t m = 0;
   int64_t n = 0, k = 0;  // Multiples of 16.
   int groups = 1;
@@ -34,7 +35,7 @@ struct Args {
   void* out = nullptr;                // bfloat16, with the rows of lhs and N columns
   // Contiguous: m_indices. A block of 128 rows belongs to the expert of its first row, and is
   // skipped if there is no such expert. Masked: masked_m, each clamped to 0..rows.
-  // The output of padding rows is unspecified.
+  // Offsets: where each expert's rows end. The output of padding rows is unspecified.
   const int32_t* routing = nullptr;
 };
 

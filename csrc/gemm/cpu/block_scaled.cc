@@ -64,12 +64,23 @@ void multiply_routed(const Args& args, int64_t batch, cpu::Tile tile, const cpu:
 
 class CpuFamily final : public cpu::TiledFamily<Problem, Args> {
   cpu::GemmSize size(const Problem& problem) const override {
-    return {problem.m, problem.n, problem.k, problem.groups, 1};
+    return cpu::GemmSize::of(ExpectedRows::of(problem.layout, problem.m, problem.groups), problem.n,
+                             problem.k, 1);
   }
 
   void launch(const Config& config, const Args& args, const DeviceInfo&, Stream) const override {
     const Problem& problem = args.problem;
     const cpu::Tiling tiling(config);
+    if (problem.layout == Layout::kOffsets) {
+      const Routing routing{problem.layout, problem.groups, static_cast<int>(args.rows),
+                            args.routing};
+      return cpu::for_each_tile(checked_expert_rows(routing), problem.n, problem.k, tiling,
+                                [&](const ExpertRows& rows, cpu::Tile tile) {
+                                  tile.row += rows.first;
+                                  cpu::multiply_tile(CpuOperands{args, 0, rows.expert}, tile,
+                                                     problem.k, tiling);
+                                });
+    }
     const cpu::TileGrid tiles(tiling, args.rows, problem.n);
     const int64_t batches = problem.layout == Layout::kMasked ? problem.groups : 1;
     const double work = 1.0 * batches * args.rows * problem.n * problem.k;

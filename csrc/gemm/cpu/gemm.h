@@ -12,6 +12,7 @@
 #include <memory>
 
 #include "core/cpu/simd.h"
+#include "core/cpu/threads.h"
 #include "core/integer.h"
 #include "gemm/cpu/tiling.h"
 
@@ -118,6 +119,22 @@ class TileGrid {
   Tiling tiling_;
   int64_t m_, n_, across_;
 };
+
+// Calls use(an expert's rows, a tile of those) for all the experts' tiles, in parallel.
+template <class Use>
+void for_each_tile(const std::vector<gemm::ExpertRows>& experts, int64_t n, int64_t k,
+                   const Tiling& tiling, Use use) {
+  std::vector<int64_t> firsts = {0};
+  double work = 0;
+  for (const gemm::ExpertRows& rows : experts) {
+    firsts.push_back(firsts.back() + TileGrid(tiling, rows.count, n).size());
+    work += 1.0 * rows.count * n * k;
+  }
+  parallel_for(firsts.back(), work, [&](int64_t index) {
+    const size_t at = std::upper_bound(firsts.begin(), firsts.end(), index) - firsts.begin() - 1;
+    use(experts[at], TileGrid(tiling, experts[at].count, n)[index - firsts[at]]);
+  });
+}
 
 template <class Operands>
 void multiply_tile(const Operands& operands, const Tile& tile, int64_t k, const Tiling& tiling) {

@@ -4,9 +4,9 @@
 #include <cstring>
 
 #include "core/cpu/floats.h"
-#include "core/cpu/threads.h"
 #include "gemm/cpu/gemm.h"
 #include "gemm/formats/int4.h"
+#include "gemm/formats/mxfp4.h"
 
 namespace paddle_tune::gemm::mixed_input {
 namespace {
@@ -16,8 +16,11 @@ using cpu::kColumnsAtOnce;
 // decode_nibble without its division, which would keep the loop from vectorising well.
 inline float weight_of(int code) { return static_cast<float>((code >> 1) ^ -(code & 1)); }
 
-// A format decodes four channels to [4][count] floats, group scales and zero points included.
+// A format decodes four channels to [4][count] floats. If it does not apply their scales,
+// those are per channel, and the store applies them.
 struct Int4Columns {
+  static constexpr bool kAppliesScales = true;
+
   static void load(const Args& args, int64_t column, int64_t k, int count,
                    float* __restrict values) {
     const Problem& problem = args.problem;
@@ -29,12 +32,10 @@ struct Int4Columns {
       std::memcpy(pairs[1] + i, atom + kAtomSize, kAtomSize);
     }
     const int step = problem.groupsize ? problem.groupsize : count;
-    int64_t first_scale = k / step * problem.n + column;
+    int64_t first_scale = (problem.groupsize ? k / step * problem.n : 0) + column;
     for (int start = 0; start < count; start += step, first_scale += problem.n) {
-      float scale[kColumnsAtOnce] = {1, 1, 1, 1}, zero[kColumnsAtOnce] = {};
-      if (problem.groupsize) {
-        cpu::load_floats(args.scale, args.scale_dtype, first_scale, kColumnsAtOnce, scale);
-      }
+      float scale[kColumnsAtOnce], zero[kColumnsAtOnce] = {};
+      cpu::load_floats(args.scale, args.scale_dtype, first_scale, kColumnsAtOnce, scale);
       if (problem.zero_points) {
         cpu::load_floats(args.zero_points, args.scale_dtype, first_scale, kColumnsAtOnce, zero);
       }
@@ -52,8 +53,34 @@ struct Int4Columns {
   }
 };
 
+struct Mxfp4Columns {
+  static constexpr bool kAppliesScales = false;
+
+  static void load(const Args& args, int64_t column, int64_t k, int count,
+                   float* __restrict values) {
+    constexpr float kE2M1[] = {0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0f, -0.5, -1, -1.5, -2, -3, -4, -6};
+    const Problem& problem = args.problem;
+    const auto* const offsets = static_cast<const uint8_t*>(args.decode_scales);
+    for (int c = 0; c < kColumnsAtOnce; ++c) {
+      for (int i = 0; i < count; i += 4) {
+        uint32_t word;
+        std::memcpy(
+            &word,
+            static_cast<const char*>(args.weight) + byte_offset(k + i, column + c, problem.k), 4);
+        const int table =
+            offsets[mxfp4_table_place(k + i, column + c, problem.n)] / kMxfp4TableBytes;
+        const float power = static_cast<float>(1 << table) / (1 << kMxfp4UnitTable);
+        for (int j = 0; j < 4; ++j)
+          values[c * count + i + j] = kE2M1[mxfp4_code(word, j, c % 2)] * power;
+      }
+    }
+  }
+};
+
 template <class Weight>
 struct Int8Columns {
+  static constexpr bool kAppliesScales = false;
+
   static void load(const Args& args, int64_t column, int64_t k, int count,
                    float* __restrict values) {
     const Problem& problem = args.problem;
@@ -90,7 +117,7 @@ struct CpuOperands {
   void store_row(int64_t row, int64_t column, int count, float* sums) const {
     const float factor = args.out_scale * (args.x_scale ? args.x_scale[row] : 1.0f);
     float vector[cpu::kLargestTileN];
-    if (args.scale && !args.problem.groupsize) {
+    if (args.scale && !Columns::kAppliesScales) {
       cpu::load_floats(args.scale, args.scale_dtype, column, count, vector);
       for (int i = 0; i < count; ++i) sums[i] *= vector[i];
     }
@@ -108,20 +135,45 @@ void multiply_tile(const Args& args, const cpu::Tile& tile, const cpu::Tiling& t
     cpu::multiply_tile(CpuOperands<decltype(columns)>{args}, tile, args.problem.k, tiling);
   };
   if (args.problem.format == Format::kInt4) return with(Int4Columns{});
+  if (args.problem.format == Format::kMxfp4) return with(Mxfp4Columns{});
   args.weights_are_unsigned ? with(Int8Columns<uint8_t>{}) : with(Int8Columns<int8_t>{});
+}
+
+// One expert's share of a call, as a dense call of its own.
+Args args_of_expert(const Args& args, const ExpertRows& rows) {
+  const Problem& problem = args.problem;
+  const auto skip = [](const void* data, int64_t bytes) {
+    return data ? static_cast<const char*>(data) + bytes : nullptr;
+  };
+  const int64_t channels = rows.expert * problem.n;
+  const int64_t scale_bytes = channels * size_of(args.scale_dtype) *
+                              (problem.groupsize ? ceil_div(problem.k, problem.groupsize) : 1);
+  Args own = args;
+  own.x = skip(args.x, rows.first * problem.x_row_bytes());
+  own.weight = skip(args.weight, channels * problem.k * weight_bits(problem.format) / 8);
+  own.scale = skip(args.scale, scale_bytes);
+  own.decode_scales =
+      skip(args.decode_scales, channels * 2 * ceil_div(problem.k, 2 * kMxfp4Groupsize));
+  own.zero_points = skip(args.zero_points, scale_bytes);
+  own.bias = skip(args.bias, channels * size_of(args.bias_dtype));
+  if (args.x_scale) own.x_scale += rows.first;
+  own.out = static_cast<char*>(args.out) + rows.first * problem.n * size_of(args.out_dtype);
+  return own;
 }
 
 class CpuFamily final : public cpu::TiledFamily<Problem, Args> {
   cpu::GemmSize size(const Problem& problem) const override {
-    return {problem.m, problem.n, problem.k, 1, weight_bits(problem.format) / 8.0};
+    return cpu::GemmSize::of(problem.expected_rows(), problem.n, problem.k,
+                             weight_bits(problem.format) / 8.0);
   }
 
   void launch(const Config& config, const Args& args, const DeviceInfo&, Stream) const override {
     const Problem& problem = args.problem;
     const cpu::Tiling tiling(config);
-    const cpu::TileGrid tiles(tiling, problem.m, problem.n);
-    cpu::parallel_for(tiles.size(), 1.0 * problem.m * problem.n * problem.k,
-                      [&](int64_t index) { multiply_tile(args, tiles[index], tiling); });
+    cpu::for_each_tile(checked_expert_rows(args.routing()), problem.n, problem.k, tiling,
+                       [&](const ExpertRows& rows, const cpu::Tile& tile) {
+                         multiply_tile(args_of_expert(args, rows), tile, tiling);
+                       });
   }
 };
 

@@ -1,10 +1,12 @@
 // The configs of the CPU GEMM, which every op shares.
 #pragma once
 
+#include <cmath>
 #include <string>
 #include <vector>
 
 #include "core/backend.h"
+#include "gemm/routing.h"
 
 namespace paddle_tune::cpu {
 
@@ -23,6 +25,11 @@ struct Tiling {
 struct GemmSize {
   int64_t m, n, k, groups;
   double bytes_per_weight;
+
+  static GemmSize of(const gemm::ExpectedRows& rows, int64_t n, int64_t k,
+                     double bytes_per_weight) {
+    return {std::llround(rows.each), n, k, std::llround(rows.experts), bytes_per_weight};
+  }
 };
 
 std::vector<Config> tilings(const GemmSize& size);

@@ -9,27 +9,38 @@
 
 namespace paddle_tune::gemm {
 
-struct OutputTile {
-  void* data;
-  int n;
-  DType dtype;
-  int row, tokens;  // Its first row in the output, and how many from there are real.
-  int channel;
+class OutputTile {
+ public:
+  // `row` is the tile's first in the output, and `real_tokens` how many from there are written.
+  __device__ OutputTile(void* out, int n, DType out_dtype, unsigned row, int real_tokens,
+                        int channel)
+      : dtype(out_dtype),
+        tokens(real_tokens),
+        channels_(n - channel),
+        row_bytes_(2u * n),
+        corner_(static_cast<char*>(out) + uint64_t{row} * row_bytes_ + 2u * channel) {}
 
-  // The word of two channels.
-  __device__ uint32_t* word(int token, int within) const {
-    return static_cast<uint32_t*>(data) + (int64_t{row + token} * n + channel + within) / 2;
+  __device__ char* at(unsigned token, unsigned channel) const {
+    return corner_ + uint64_t{token} * row_bytes_ + 2 * channel;
   }
-  __device__ bool has(int token, int within) const {
-    return channel + within < n && token < tokens;
+  __device__ bool has(int token, int channel) const {
+    return channel < channels_ && token < tokens;
   }
 
-  __device__ void store_two_tokens(int token, int within, uint32_t first, uint32_t second) const {
-    if (!has(token, within)) return;
-    uint32_t* const to = word(token, within);
-    to[0] = first;
-    if (token + 1 < tokens) to[n / 2] = second;
+  // Two channels of each.
+  __device__ void store_two_tokens(int token, int channel, uint32_t first, uint32_t second) const {
+    char* const to = at(token, channel);
+    cuda::store_global_if(has(token, channel), to, first);
+    cuda::store_global_if(has(token + 1, channel), to + row_bytes_, second);
   }
+
+  const DType dtype;
+  const int tokens;
+
+ private:
+  int channels_;
+  unsigned row_bytes_;
+  char* corner_;
 };
 
 // Channels 2g and 2g + 1: weights that were decoded in registers.
@@ -64,7 +75,7 @@ struct DistantChannels {
               cuda::transpose_matrix(cuda::pack_pair(values.z, values.w, tile.dtype)));
     const int token = chunk * kChunkTokens + lane / 4;
     const int channel = strip * kStripChannels + lane % 2 * 8 + lane % 4 / 2 * 4;
-    if (tile.has(token, channel)) *reinterpret_cast<uint2*>(tile.word(token, channel)) = four;
+    if (tile.has(token, channel)) *reinterpret_cast<uint2*>(tile.at(token, channel)) = four;
   }
 
   __device__ static void store_tokens(const OutputTile& tile, int strip, int token, float4 values) {
@@ -83,12 +94,16 @@ struct DistantChannels {
   }
 };
 
+// transform(token, sums) takes the lane's two tokens of a chunk.
 template <class Channels, int kSums, class Transform>
 __device__ __forceinline__ void store_directly(const OutputTile& tile, int strip,
                                                const float (&totals)[kSums], Transform transform) {
 #pragma unroll
   for (int chunk = 0; chunk < kSums / 4; ++chunk) {
-    Channels::store_chunk(tile, strip, chunk, transform(cuda::chunk_of(totals, chunk)));
+    if (chunk > 0 && chunk * kChunkTokens >= tile.tokens) break;
+    Channels::store_chunk(
+        tile, strip, chunk,
+        transform(chunk * kChunkTokens + lane_token(), cuda::chunk_of(totals, chunk)));
   }
 }
 

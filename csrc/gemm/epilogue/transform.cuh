@@ -7,7 +7,7 @@
 namespace paddle_tune::gemm {
 
 struct Unchanged {
-  __device__ float4 operator()(float4 sums) const { return sums; }
+  __device__ float4 operator()(int /*token*/, float4 sums) const { return sums; }
 };
 
 // Of the lane's two channels.
@@ -62,6 +62,13 @@ struct StagedVectors {
 
   __device__ float2 of_tokens(int token) const {
     return cuda::load_shared_float2(x_scales + 4 * token);
+  }
+
+  // The whole transform of a lane's two channels, for a store that takes (token, sums).
+  __device__ auto transform(int channel) const {
+    return [this, scale_and_bias = of_channels(channel)](int token, float4 sums) {
+      return scale_and_bias(out.x_scale ? gemm::scale_tokens(sums, of_tokens(token)) : sums);
+    };
   }
 
   template <int kMmaTiles, int kSums>

@@ -5,6 +5,7 @@ namespace paddle_tune::gemm {
 
 enum class Format : int {
   kInt4,            // See int4.h.
+  kMxfp4,           // See mxfp4.h.
   kInt8,            // [K,N]
   kInt8Transposed,  // [N,K]
 };

@@ -1,5 +1,5 @@
 // Packed int4 for the Hopper mixed-input kernel. Every weight format has the members of this one.
-// Their parameter S is the kernel's Shape.
+// Their parameter S is the kernel's Shape, and Stage its StageView.
 #pragma once
 
 #include "cuda/hopper.cuh"
@@ -13,16 +13,20 @@ namespace paddle_tune::gemm::mixed_input {
 struct Int4 {
   static constexpr float kDivisor = kDecodedScale;  // A decoded weight is the true one over this.
   static constexpr bool kNeedsPromotion = true;     // Whether its wgmma truncates sums.
-  static constexpr bool kTakesGroupScales = true;
+  static constexpr bool kTakesGroupScales = true, kHasAdaptiveTiles = true;
   static constexpr bool kMulticasts = true;  // Whether CTAs along M can share its loads.
+  // Unless 0: its decode takes a 16-bit scale a channel for this many values of K, and constants
+  // that write_constants puts in shared memory.
+  static constexpr int kDecodeScaleK = 0;
 
   static constexpr bool has_tile(const Tile&) { return true; }
 
   // A strip of 16 channels has 8 bytes for each value of K.
   static CUtensorMap weight_map(const Args& args, const Tile& tile, int cluster_m) {
     const Problem& problem = args.problem;
-    return cuda::make_tensor_map({args.weight, 8, problem.k, problem.n / kAtomSize}, tile.stage_k(),
-                                 tile.channels() / kAtomSize / cluster_m, false);
+    return cuda::make_tensor_map(
+        {args.weight, 8, problem.k, problem.n / kAtomSize, problem.experts}, tile.stage_k(),
+        tile.channels() / kAtomSize / cluster_m, false);
   }
 
   // Calls move(offset in the stage's weights, coordinates) for each box of a stage that this CTA
@@ -43,12 +47,15 @@ struct Int4 {
       return strip * S::kStripBytes + cuda::lane_index() * 16;
     }
 
-    __device__ void load(uint32_t lane_weights, int mma_tile, int k) {
-      cuda::load_matrices(words, lane_weights + mma_tile * cuda::kWarpgroupWarps * S::kStripBytes +
+    template <class Stage>
+    __device__ void load(const Stage& stage, int mma_tile, int k) {
+      cuda::load_matrices(words, stage.lane_weights +
+                                     mma_tile * cuda::kWarpgroupWarps * S::kStripBytes +
                                      k / kUnitK * kUnitBytes);
     }
 
-    __device__ void decode(int step, uint32_t (&a)[4], bool /*is_unsigned*/) const {
+    template <class Stage>
+    __device__ void decode(const Stage&, int step, uint32_t (&a)[4]) const {
       decode_step(words[2 * step], words[2 * step + 1], a);
     }
   };

@@ -26,7 +26,8 @@ template <DType kDType>
 struct Int8Weights {
   static constexpr float kDivisor = kDType == DType::kFloat16 ? 1 : 256;
   static constexpr bool kNeedsPromotion = false;  // 16-bit wgmma sums in float32.
-  static constexpr bool kTakesGroupScales = false, kMulticasts = false;
+  static constexpr bool kTakesGroupScales = false, kHasAdaptiveTiles = false, kMulticasts = false;
+  static constexpr int kDecodeScaleK = 0;
 
   static constexpr bool has_tile(const Tile& tile) {
     // Without promotion a wide tile has registers to spare, so the in-between widths gain little.
@@ -92,16 +93,19 @@ struct Int8RowMajor : Int8Weights<kDType> {
       return (strip / 8 * S::kStageK / 2 + lane) * kBoxChannels + (strip % 8 ^ lane % 8) * 16;
     }
 
-    __device__ void load(uint32_t lane_weights, int mma_tile, int k) {
+    template <class Stage>
+    __device__ void load(const Stage& stage, int mma_tile, int k) {
       static_assert(S::kMmaTiles <= 2);
       cuda::load_matrices_transposed(
-          words, (lane_weights ^ mma_tile * cuda::kWgmmaRows) + k / 2 * kBoxChannels);
+          words, (stage.lane_weights ^ mma_tile * cuda::kWgmmaRows) + k / 2 * kBoxChannels);
     }
 
-    __device__ void decode(int step, uint32_t (&a)[4], bool is_unsigned) const {
+    template <class Stage>
+    __device__ void decode(const Stage& stage, int step, uint32_t (&a)[4]) const {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        a[i] = Int8RowMajor::widen(words[2 * step + i / 2] >> i % 2 * 8, is_unsigned);
+        a[i] =
+            Int8RowMajor::widen(words[2 * step + i / 2] >> i % 2 * 8, stage.weights_are_unsigned);
       }
     }
   };
@@ -135,23 +139,25 @@ struct Int8Transposed : Int8Weights<kDType> {
       return (16 * strip + row) * kRowBytes + swizzle(row) + lane / 16 * 8 + lane % 4 / 2 * 4;
     }
 
-    __device__ void load(uint32_t lane_weights, int mma_tile, int k) {
+    template <class Stage>
+    __device__ void load(const Stage& stage, int mma_tile, int k) {
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         const int step = i / 4, channel = i / 2 % 2, order = i % 2;
         const int within = (k / 2 + 16 * step + 8 * order) ^ swizzle(channel);
         words[step][channel][order] = cuda::load_shared(
-            (lane_weights ^ within) + (mma_tile * cuda::kWgmmaRows + channel) * kRowBytes);
+            (stage.lane_weights ^ within) + (mma_tile * cuda::kWgmmaRows + channel) * kRowBytes);
       }
     }
 
-    __device__ void decode(int step, uint32_t (&a)[4], bool is_unsigned) const {
+    template <class Stage>
+    __device__ void decode(const Stage& stage, int step, uint32_t (&a)[4]) const {
       const uint32_t low_pair = 0x100 + 0x101 * (threadIdx.x % 2 * 2 + threadIdx.x / 16 % 2 * 4);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const auto& [first, second] = words[step][i % 2];
         a[i] = Int8Transposed::widen(cuda::pick_bytes(first, second, low_pair ^ i / 2 * 0x404),
-                                     is_unsigned);
+                                     stage.weights_are_unsigned);
       }
     }
   };

@@ -29,7 +29,7 @@ class ContiguousScheduler : TileWalk<T> {
       position += first * space.clusters;
       own = __shfl_sync(cuda::kAllLanes, own, first);
       Work work =
-          this->work_at(space.raster.at(position), own < 0 ? 0 : space.routing.rows, max(own, 0));
+          this->work_at(space.raster, position, own < 0 ? 0 : space.routing.rows, max(own, 0));
       work.shares_weights = own == __shfl_sync(cuda::kAllLanes, partner, first);
       work.tokens = rows_before_padding(work);
       position += space.clusters;

@@ -1,8 +1,10 @@
 // The dense scheduler, and the steps that the others share with it.
 //
 // A scheduler is used by one whole warp. Its next() gives the CTA's tiles in turn, and then
-// no_work(). Its parameter T has kTokens and kChannels, and kHasHalves if a last wave of few tiles
-// may be dealt out as twice as many half tiles.
+// no_work(). Its parameter T has:
+//   kTokens, kChannels  the tile;
+//   kTokenStep          rows are dealt evenly to a matrix's tiles, in multiples of this;
+//   kHasHalves          whether a last wave of few tiles may go out as twice as many half tiles.
 #pragma once
 
 #include "cuda/ptx.cuh"
@@ -14,7 +16,7 @@ __device__ __forceinline__ Work no_work() { return {0, 0, 0, -1}; }
 
 // Past L1, which may hold what a prefetch read before the previous kernel had written it.
 __device__ __forceinline__ int routing_value(const Routing& routing, int index) {
-  return cuda::load_past_l1(routing.values + index);
+  return cuda::load_past_l1(routing.values + static_cast<unsigned>(index * routing.stride));
 }
 
 template <class T>
@@ -23,10 +25,18 @@ class TileWalk {
   __device__ TileWalk(const TileSpace& space, CtaPlace place)
       : space_(space), place_(place), position_(place.cluster) {}
 
-  // A tile of a matrix with this many rows.
-  __device__ Work work_at(cuda::TileIndex tile, int rows, int expert) const {
-    const int token = (tile.m * space_.cluster.m + place_.rank_m) * T::kTokens;
-    const int16_t tokens = max(min(rows - token, T::kTokens), 0);
+  // Tile `index` of a matrix with this many rows.
+  __device__ Work work_at(const cuda::Raster& raster, int index, int rows, int expert) const {
+    const cuda::TileIndex tile = raster.at(index);
+    int token = (tile.m * space_.cluster.m + place_.rank_m) * T::kTokens, share = T::kTokens;
+    if constexpr (T::kTokenStep < T::kTokens) {
+      if (raster.tiles_m > 1) {
+        const auto steps = cuda::Shares::of(ceil_div(rows, T::kTokenStep), raster.tiles_m);
+        token = steps.first(tile.m) * T::kTokenStep;
+        share = steps.count(tile.m) * T::kTokenStep;
+      }
+    }
+    const int16_t tokens = max(min(rows - token, share), 0);
     return {token, (tile.n * space_.cluster.n + place_.rank_n) * T::kChannels, expert, tokens};
   }
 
@@ -52,6 +62,8 @@ class TileWalk {
 template <class T>
 class DenseScheduler : TileWalk<T> {
  public:
+  static constexpr bool kReadsRouting = false;
+
   __device__ DenseScheduler(const TileSpace& space, CtaPlace place) : TileWalk<T>(space, place) {}
 
   __device__ Work next() {
@@ -65,7 +77,7 @@ class DenseScheduler : TileWalk<T> {
 
  private:
   __device__ Work at(int index) const {
-    return this->work_at(this->space_.raster.at(index), this->space_.routing.rows, 0);
+    return this->work_at(this->space_.raster, index, this->space_.routing.rows, 0);
   }
 };
 

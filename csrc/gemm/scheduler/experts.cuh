@@ -1,8 +1,8 @@
-// The scheduler for layouts that give each expert's number of rows. Tiles are numbered expert after
-// expert, and only real ones count, so an empty expert costs nothing.
+// The scheduler for the masked and offsets layouts. Tiles are numbered expert after expert, and
+// only real ones count, so an empty expert costs nothing.
 //
-// The warp holds a window of up to 256 experts, of which each lane has a run of up to eight. All
-// their loads are in flight at once, so the first tile is one trip to L2 away.
+// The warp holds a window of experts, of which each lane has a run of kRun. All their loads are in
+// flight at once, so with runs of 8 the first tile of 256 experts is one trip to L2 away.
 #pragma once
 
 #include <climits>
@@ -11,17 +11,17 @@
 
 namespace paddle_tune::gemm {
 
-template <class T>
+template <class T, int kRun>
 class ExpertScheduler : TileWalk<T> {
  public:
-  __device__ ExpertScheduler(const TileSpace& space, CtaPlace place)
-      : TileWalk<T>(space, place),
-        run_(min(ceil_div(space.routing.experts, cuda::kWarpSize), kLongestRun)) {
-    hold(0, 0);
+  static constexpr bool kReadsRouting = true;
+
+  __device__ ExpertScheduler(const TileSpace& space, CtaPlace place) : TileWalk<T>(space, place) {
+    restart();
     if constexpr (T::kHasHalves) {
-      while (!is_last_window()) hold_next();
-      tiles_ = tile_rows_held() * space.raster.tiles_n;
-      if (first_expert_ > 0) hold(0, 0);
+      while (!is_last_window()) hold_next_window();
+      tiles_ = tiles_held();
+      if (first_expert_ > 0) restart();
     }
   }
 
@@ -29,36 +29,66 @@ class ExpertScheduler : TileWalk<T> {
     return this->take(tiles_, [&](int index) { return find(index); });
   }
 
+  // Forgets the routing that it has read, and the tiles that it has handed out.
+  __device__ void restart() {
+    this->position_ = this->place_.cluster;
+    first_expert_ = -kWindow;
+    end_ = 0;
+  }
+
+  // Whether the routing is still what the tiles so far were found in.
+  __device__ bool is_current() const {
+    if (first_expert_ > 0) return false;
+    int values[kRun], first_row;
+    read(values, first_row);
+    bool same = first_row == first_row_;
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) {
+      same &= !exists(i) || values[i] == first_row + rows_[i];
+      if (has_offsets()) first_row += rows_[i];
+    }
+    return __all_sync(cuda::kAllLanes, same);
+  }
+
  private:
-  static constexpr int kLongestRun = 8;
+  static constexpr int kWindow = kRun * cuda::kWarpSize;
 
   __device__ const Routing& routing() const { return this->space_.routing; }
-  __device__ int window() const { return run_ * cuda::kWarpSize; }
-  __device__ bool is_last_window() const { return first_expert_ + window() >= routing().experts; }
-  __device__ int tile_rows_held() const {
+  __device__ bool has_offsets() const { return routing().layout == RowLayout::kOffsets; }
+  __device__ bool is_last_window() const { return first_expert_ + kWindow >= routing().experts; }
+  __device__ int own_expert() const { return first_expert_ + cuda::lane_index() * kRun; }
+  __device__ bool exists(int i) const { return own_expert() + i < routing().experts; }
+  __device__ int tiles_held() const {
     return __shfl_sync(cuda::kAllLanes, end_, cuda::kWarpSize - 1);
   }
-  __device__ void hold_next() { hold(first_expert_ + window(), tile_rows_held()); }
 
-  // Rows of cluster tiles.
-  __device__ int tile_rows(unsigned rows) const {
-    const unsigned tiles = ceil_div(rows, T::kTokens);
-    return (tiles + this->space_.cluster.m - 1) >> (this->space_.cluster.m - 1);
+  __device__ cuda::Raster raster_of(unsigned rows) const {
+    const TileSpace& space = this->space_;
+    unsigned tiles_m = ceil_div(rows, T::kTokens);
+    if (T::kTokenStep == T::kTokens && space.cluster.m > 1) tiles_m = ceil_div(tiles_m, 2);
+    return {static_cast<int>(tiles_m), space.raster.tiles_n, space.raster.band};
   }
 
-  __device__ void hold(int first_expert, int tile_rows_before) {
-    first_expert_ = first_expert;
-    const int first = first_expert + cuda::lane_index() * run_;
+  // Past the last expert, it reads that one again.
+  __device__ void read(int (&values)[kRun], int& first_row) const {
+    const int first = own_expert(), last = routing().experts - 1;
 #pragma unroll
-    for (int i = 0; i < kLongestRun; ++i) {
-      rows_[i] =
-          i < run_ && first + i < routing().experts ? routing_value(routing(), first + i) : 0;
-    }
-    int own = 0;
+    for (int i = 0; i < kRun; ++i) values[i] = routing_value(routing(), min(first + i, last));
+    first_row = routing_value(routing(), max(min(first - 1, last), 0));
+    if (!has_offsets() || first == 0) first_row = 0;
+  }
+
+  __device__ void hold_next_window() {
+    const int tiles_before = tiles_held();
+    first_expert_ += kWindow;
+    read(rows_, first_row_);
+    first_row_ = max(min(first_row_, routing().rows), 0);
+    int own = 0, row = first_row_;
 #pragma unroll
-    for (int i = 0; i < kLongestRun && i < run_; ++i) {
-      rows_[i] = max(min(rows_[i], routing().rows), 0);
-      own += tile_rows(rows_[i]);
+    for (int i = 0; i < kRun; ++i) {
+      rows_[i] = exists(i) ? max(min(rows_[i], routing().rows), row) - row : 0;
+      if (has_offsets()) row += rows_[i];
+      own += raster_of(rows_[i]).count();
     }
     end_ = own;
 #pragma unroll
@@ -66,38 +96,48 @@ class ExpertScheduler : TileWalk<T> {
       const int below = __shfl_up_sync(cuda::kAllLanes, end_, step);
       if (cuda::lane_index() >= step) end_ += below;
     }
-    end_ += tile_rows_before;
+    end_ += tiles_before;
     begin_ = end_ - own;
   }
 
-  __device__ Work find(unsigned index) {
-    const cuda::Raster& whole = this->space_.raster;
-    const int tile_row = index / whole.tiles_n;
+  __device__ Work find(int index) {
     unsigned beyond;
-    while (!(beyond = __ballot_sync(cuda::kAllLanes, tile_row < end_))) {
+    while (!(beyond = __ballot_sync(cuda::kAllLanes, index < end_))) {
       if (is_last_window()) return no_work();
-      hold_next();
+      hold_next_window();
     }
     // Every lane searches its own run, and the one that has the tile tells the others.
-    int expert = 0, rows = 0, begin = 0, next_begin = begin_;
+    int expert = 0, rows = rows_[0], row = first_row_, within = index - begin_;
 #pragma unroll
-    for (int i = 0; i < kLongestRun && i < run_; ++i) {
-      if (tile_row >= next_begin) expert = i, rows = rows_[i], begin = next_begin;
-      next_begin += tile_rows(rows_[i]);
+    for (int i = 1; i < kRun; ++i) {
+      const int tiles = raster_of(rows).count();
+      if (within >= tiles) expert = i, within -= tiles, row += rows, rows = rows_[i];
     }
     const int lane = __ffs(beyond) - 1;
     const auto found = [&](int value) { return __shfl_sync(cuda::kAllLanes, value, lane); };
-    rows = found(rows);
-    const cuda::Raster raster{tile_rows(rows), whole.tiles_n, whole.band};
-    return this->work_at(raster.at(index - found(begin) * whole.tiles_n), rows,
-                         first_expert_ + lane * run_ + found(expert));
+    rows = found(rows), within = found(within), row = found(row);
+    const cuda::Raster raster = raster_of(rows);
+    // Offsets that go up and down can count more tiles than an int holds.
+    if (static_cast<unsigned>(within) >= raster.count()) return no_work();
+    Work work = this->work_at(raster, within, rows,
+                              first_expert_ + lane * kRun + (kRun > 1 ? found(expert) : 0));
+    if (has_offsets()) work.token += row;
+    return work;
   }
 
-  int run_;
   int tiles_ = INT_MAX;  // Counted only for half tiles; find() notices the end by itself.
-  int first_expert_;
-  int rows_[kLongestRun];
-  int begin_, end_;  // This lane's tile rows.
+  int first_expert_;     // Of the window.
+  int rows_[kRun];
+  int first_row_;    // Offsets: where this lane's rows start.
+  int begin_, end_;  // This lane's tiles.
 };
+
+// Calls use(scheduler) with the one for a dense, masked or offsets layout.
+template <class T, class Use>
+__device__ __forceinline__ void with_scheduler(const TileSpace& space, CtaPlace place, Use use) {
+  if (space.routing.layout == RowLayout::kDense) return use(DenseScheduler<T>(space, place));
+  if (space.routing.experts <= cuda::kWarpSize) return use(ExpertScheduler<T, 1>(space, place));
+  use(ExpertScheduler<T, 8>(space, place));
+}
 
 }  // namespace paddle_tune::gemm

@@ -36,8 +36,9 @@ struct MmaChoice {
 
 Cost cost_of(const MmaChoice& choice, const Problem& problem, const DeviceInfo& device) {
   const MmaTile& tile = choice.shape();
+  const auto [experts, rows] = problem.expected_rows();
   const double ctas =
-      1.0 * ceil_div(problem.m, tile.tokens()) * ceil_div(problem.n, tile.channels());
+      experts * std::ceil(rows / tile.tokens()) * ceil_div(problem.n, tile.channels());
   const double waves = std::ceil(ctas / device.processors);
   const double clocks_per_us = device.clock_hz / 1e6;
   // About 1024 multiply-adds a clock, and a decode that costs as much as 16 more tokens.
@@ -48,8 +49,7 @@ Cost cost_of(const MmaChoice& choice, const Problem& problem, const DeviceInfo& 
   const double passes = (device.compute_capability > 89 ? 2 : 1) * (problem.zero_points ? 1.7 : 1);
   cost.compute = waves * passes * cta_clocks / clocks_per_us;
   cost.memory = memory_us(problem, device);
-  cost.cache = ctas * problem.k *
-               (tile.channels() / 2.0 + std::min<double>(tile.tokens(), problem.m)) /
+  cost.cache = ctas * problem.k * (tile.channels() / 2.0 + std::min<double>(tile.tokens(), rows)) /
                (24.0 * device.processors * clocks_per_us);
   // Two stages are in flight, and each takes a trip to memory.
   cost.overhead = 3 + 0.3 * ceil_div(problem.k, tile.stage_k());
@@ -93,8 +93,13 @@ class MmaFamily : public Family {
     const Problem& problem = args.problem;
     const cuda::Raster raster =
         raster_of(problem.m, tile.tokens(), problem.n, tile.channels(), problem.k, device);
+    // With experts the host cannot count the tiles, so a few waves of CTAs walk them.
+    const int64_t ctas =
+        problem.layout == RowLayout::kDense
+            ? raster.count()
+            : std::min<int64_t>(problem.x_rows() * raster.tiles_n, 8 * device.processors);
     const MmaParams p{
-        {{RowLayout::kDense, 1, static_cast<int>(problem.m)}, raster, {}, raster.count()},
+        {args.routing(), raster, {}, static_cast<int>(ctas)},
         args.output(kDecodedScale),
         static_cast<const char*>(args.x),
         static_cast<const char*>(args.weight),

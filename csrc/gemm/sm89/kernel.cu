@@ -1,9 +1,9 @@
 // The portable fp8 x int4 kernel, for Ada and every later card: mma.sync and cp.async, on the same
 // packed weights and with the same swapped operands as the Hopper kernel.
 //
-// A CTA takes one tile. Its warps_n x warps_m x warps_k warps each take 32 channels, warp_tokens
-// tokens and 128 values of K of every stage. All threads fill a ring of three stages, with one
-// CTA barrier a stage; warps that split K meet in shared memory at the end.
+// A CTA takes one tile at a time. Its warps_n x warps_m x warps_k warps each take 32 channels,
+// warp_tokens tokens and 128 values of K of every stage. All threads fill a ring of three stages,
+// with one CTA barrier a stage; warps that split K meet in shared memory at the end.
 //
 // Ada's fp8 mma truncates its sums, which Hopper's stand-in for it does not show. So sums are
 // promoted to float32 every 128 values of K, or every group if that is shorter.
@@ -12,7 +12,7 @@
 #include "gemm/epilogue/direct_store.cuh"
 #include "gemm/epilogue/transform.cuh"
 #include "gemm/formats/int4_decode.cuh"
-#include "gemm/scheduler/dense.cuh"
+#include "gemm/scheduler/experts.cuh"
 #include "gemm/sm89/tiles.h"
 
 namespace paddle_tune::gemm::mixed_input {
@@ -33,13 +33,16 @@ template <int kIndex, int kGroupsize>
 class MmaCta {
  public:
   static constexpr MmaTile kTile = kMmaTiles[kIndex];
-  static constexpr int kThreads = kTile.threads();
+  static constexpr int kThreads = kTile.threads(), kTokenStep = kTile.tokens();
+  static constexpr bool kHasHalves = false;
   static constexpr int kChannels = kTile.channels(), kTokens = kTile.tokens();
 
-  __device__ MmaCta(const MmaParams& p, uint32_t shared) : p_(p), shared_(shared) {
-    const Work work = DenseScheduler<MmaCta>(p, {static_cast<int>(blockIdx.x), 0, 0}).current();
+  __device__ MmaCta(const MmaParams& p, uint32_t shared, const Work& work)
+      : p_(p), shared_(shared) {
     const int warp = cuda::warp_index();
     token_ = work.token;
+    end_token_ = work.token + work.tokens;
+    expert_ = work.expert;
     channel_ = work.channel;
     warp_channel_ = warp % kWarpsN * kMmaWarpChannels;
     warp_token_ = warp / kWarpsN % kWarpsM * kChunks * kChunkTokens;
@@ -48,8 +51,6 @@ class MmaCta {
 
   __device__ void run() {
     const int stages = ceil_div(p_.k, kStageK);
-    cuda::wait_for_previous_kernel();
-    cuda::let_next_kernel_start();
 #pragma unroll 1
     for (int i = 1 - kMmaStages; i < stages; ++i) {
       cuda::wait_for_async_copies<kMmaStages - 2>();
@@ -97,19 +98,21 @@ class MmaCta {
   template <int kElementBytes>
   __device__ void copy_groups(uint32_t to, const char* source, int k) const {
     constexpr int kRowBytes = kChannels * kElementBytes;
-    copy_rows<kStageK / kGroupsize>(to, kRowBytes, source, int64_t{p_.output.n} * kElementBytes,
-                                    p_.scale_groups, k / kGroupsize,
-                                    int64_t{channel_} * kElementBytes,
-                                    [](int row, int byte) { return row * kRowBytes + byte; });
+    copy_rows<kStageK / kGroupsize>(
+        to, kRowBytes, source + int64_t{expert_} * p_.scale_groups * p_.output.n * kElementBytes,
+        int64_t{p_.output.n} * kElementBytes, p_.scale_groups, k / kGroupsize,
+        int64_t{channel_} * kElementBytes,
+        [](int row, int byte) { return row * kRowBytes + byte; });
   }
 
   __device__ void load(int index) const {
     const uint32_t to = stage(index);
     const int k = index * kStageK;
-    copy_rows<kChannels / kAtomSize>(to + kWeights, kStripBytes, p_.weight, int64_t{p_.k} * 8,
-                                     p_.output.n / kAtomSize, channel_ / kAtomSize, int64_t{k} * 8,
-                                     [](int row, int byte) { return row * kStripBytes + byte; });
-    copy_rows<kTokens>(to, kStageK, p_.x, p_.k, p_.routing.rows, token_, k, x_offset);
+    copy_rows<kChannels / kAtomSize>(
+        to + kWeights, kStripBytes, p_.weight + int64_t{expert_} * (p_.output.n / 2) * p_.k,
+        int64_t{p_.k} * 8, p_.output.n / kAtomSize, channel_ / kAtomSize, int64_t{k} * 8,
+        [](int row, int byte) { return row * kStripBytes + byte; });
+    copy_rows<kTokens>(to, kStageK, p_.x, p_.k, end_token_, token_, k, x_offset);
     const auto copy = [&](int offset, const char* source) {
       if (!source) return;
       if (p_.output.scale_dtype == DType::kFloat32) return copy_groups<4>(to + offset, source, k);
@@ -213,17 +216,18 @@ class MmaCta {
 
   __device__ void store() const {
     const Output& out = p_.output;
-    const int row = token_ + warp_token_, last_row = p_.routing.rows - 1;
-    const OutputTile tile{
-        out.data, out.n, out.dtype, row, last_row + 1 - row, channel_ + warp_channel_};
+    const int row = token_ + warp_token_, last_row = end_token_ - 1;
+    const OutputTile tile(out.data, out.n, out.dtype, row, last_row + 1 - row,
+                          channel_ + warp_channel_);
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) {
-      const int channel = tile.channel + strip * kStripChannels + lane_channel();
+      const int channel = channel_ + warp_channel_ + strip * kStripChannels + lane_channel();
       if (channel >= out.n) return;
+      const int64_t index = int64_t{expert_} * out.n + channel;
       float2 scale = {1, 1}, bias = {0, 0};
       if (out.channel_scale)
-        scale = cuda::load_global_pair(out.channel_scale, channel, out.scale_dtype);
-      if (out.bias) bias = cuda::load_global_pair(out.bias, channel, out.bias_dtype);
+        scale = cuda::load_global_pair(out.channel_scale, index, out.scale_dtype);
+      if (out.bias) bias = cuda::load_global_pair(out.bias, index, out.bias_dtype);
       const ScaleAndBias scale_and_bias{{scale.x * out.factor, scale.y * out.factor}, bias};
 #pragma unroll
       for (int chunk = 0; chunk < kChunks; ++chunk) {
@@ -240,7 +244,7 @@ class MmaCta {
 
   const MmaParams& p_;
   uint32_t shared_;
-  int token_, channel_;
+  int token_, end_token_, channel_, expert_;
   int warp_channel_, warp_token_, warp_k_;
   float totals_[kStrips][kChunks][4] = {};
 };
@@ -249,7 +253,17 @@ template <class Cta>
 __global__ void __launch_bounds__(Cta::kThreads, 1)
     mma_kernel(const __grid_constant__ MmaParams p) {
   extern __shared__ __align__(128) char shared[];
-  Cta(p, cuda::shared_address(shared)).run();
+  cuda::wait_for_previous_kernel();
+  cuda::let_next_kernel_start();
+#pragma unroll 1
+  for (CtaPlace place{static_cast<int>(blockIdx.x), 0, 0};; place.cluster += p.clusters) {
+    // A new scheduler for each tile, so that it holds no register during the main loop.
+    Work work;
+    with_scheduler<Cta>(p, place, [&](auto scheduler) { work = scheduler.next(); });
+    if (work.tokens < 0) return;
+    if (p.routing.layout == RowLayout::kMasked) work.token += work.expert * p.routing.rows;
+    Cta(p, cuda::shared_address(shared), work).run();
+  }
 }
 
 template <int kGroupsize, int... kIndices>

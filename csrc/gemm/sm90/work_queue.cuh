@@ -23,7 +23,7 @@ class WorkQueue {
   __device__ void push(const Work& work) {
     cuda::wait(empty(), parity() ^ 1);
     if (cuda::elect_one_lane()) {
-      cuda::store_shared(slot(), reinterpret_cast<const float4&>(work));
+      cuda::store_shared(address(), reinterpret_cast<const float4&>(work));
       cuda::arrive(full());
     }
     ++count_;
@@ -42,7 +42,18 @@ class WorkQueue {
   // A main loop reads this again when it ends, to spare the registers.
   __device__ Work front() const {
     cuda::wait(full(), parity());
-    const float4 bits = cuda::load_shared_float4(slot());
+    return peek();
+  }
+
+  __device__ int front_tokens() const {
+    cuda::wait(full(), parity());
+    return static_cast<int16_t>(
+        cuda::uniform(cuda::load_shared(address() + offsetof(Work, tokens))));
+  }
+
+  // The front, once it is known to be there.
+  __device__ Work peek() const {
+    const float4 bits = cuda::load_shared_float4(address());
     const auto field = [](float value) { return cuda::uniform(__float_as_int(value)); };
     const int last = field(bits.w);
     return {field(bits.x),         field(bits.y),        field(bits.z), static_cast<int16_t>(last),
@@ -51,17 +62,25 @@ class WorkQueue {
 
   __device__ Work pop() {
     const Work work = front();
-    __syncwarp();
-    cuda::arrive_if(cuda::lane_index() == 0, empty());
-    ++count_;
+    release();
     return work;
   }
 
- private:
-  __device__ uint32_t slot() const { return slots_ + count_ % kQueuedWork * kWorkSlotBytes; }
-  __device__ uint32_t full() const { return slot() + sizeof(Work); }
-  __device__ uint32_t empty() const { return full() + cuda::kBarrierBytes; }
+  __device__ void release() {
+    __syncwarp();
+    cuda::arrive_if(cuda::lane_index() == 0, empty());
+    ++count_;
+  }
+
+  // How many tiles this warp has pushed or released, and the slot and phase of the next.
+  __device__ unsigned taken() const { return count_; }
+  __device__ int slot() const { return count_ % kQueuedWork; }
   __device__ uint32_t parity() const { return count_ / kQueuedWork % 2; }
+
+ private:
+  __device__ uint32_t address() const { return slots_ + slot() * kWorkSlotBytes; }
+  __device__ uint32_t full() const { return address() + sizeof(Work); }
+  __device__ uint32_t empty() const { return full() + cuda::kBarrierBytes; }
 
   uint32_t slots_;
   unsigned count_ = 0;

@@ -11,13 +11,23 @@ namespace {
 constexpr int64_t kChunk = 1024;
 constexpr int64_t kValuesPerTask = 1 << 15;
 
+// Values of one row, counted as in the output.
+void load_values(const Args& args, int64_t first, int64_t count, float* values) {
+  if (!args.swiglu) return cpu::load_floats(args.x, args.dtype, first, count, values);
+  const int64_t gates = first + first / args.k * args.k;
+  float ups[kChunk];
+  cpu::load_floats(args.x, args.dtype, gates, count, values);
+  cpu::load_floats(args.x, args.dtype, gates + args.k, count, ups);
+  for (int64_t i = 0; i < count; ++i) values[i] = args.activation(values[i], ups[i]);
+}
+
 // Quantises the values from `first` to `end`, which share a scale, and returns it.
 float quantize_span(const Args& args, int64_t first, int64_t end) {
   float values[kChunk];
   int32_t absmax = cpu::magnitude_bits(kSmallestAbsmax);
   for (int64_t at = first; at < end; at += kChunk) {
     const int64_t count = std::min(kChunk, end - at);
-    cpu::load_floats(args.x, args.dtype, at, count, values);
+    load_values(args, at, count, values);
     for (int64_t i = 0; i < count; ++i) {
       const int32_t magnitude = cpu::magnitude_bits(values[i]);
       const int32_t unless_nan = magnitude & -(magnitude <= cpu::kInfinityBits);
@@ -28,7 +38,7 @@ float quantize_span(const Args& args, int64_t first, int64_t end) {
   const float inverse = 1 / scale;
   for (int64_t at = first; at < end; at += kChunk) {
     const int64_t count = std::min(kChunk, end - at);
-    if (end - first > kChunk) cpu::load_floats(args.x, args.dtype, at, count, values);
+    if (end - first > kChunk) load_values(args, at, count, values);
     uint8_t* const out = static_cast<uint8_t*>(args.out) + at;
     for (int64_t i = 0; i < count; ++i) out[i] = cpu::to_e4m3(values[i] * inverse);
   }
@@ -50,9 +60,9 @@ void quantize_rows(const Args& args, int64_t first_row, int64_t end_row) {
 
 void run_on_cpu(const Args& args) {
   const int64_t rows = ceil_div(kValuesPerTask, args.k);
-  cpu::parallel_for(ceil_div(args.m, rows), 4.0 * args.m * args.k, [&](int64_t task) {
-    cpu::run_vectorised(
-        [&] { quantize_rows(args, task * rows, std::min((task + 1) * rows, args.m)); });
+  const int64_t m = args.real_rows ? *args.real_rows : args.m;
+  cpu::parallel_for(ceil_div(m, rows), 4.0 * m * args.k, [&](int64_t task) {
+    cpu::run_vectorised([&] { quantize_rows(args, task * rows, std::min((task + 1) * rows, m)); });
   });
 }
 

@@ -4,15 +4,34 @@
 // nearest even and saturating. A NaN stays a NaN and does not count towards absmax.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 
 #include "core/device.h"
 #include "core/dtype.h"
+#include "core/integer.h"
 
 namespace paddle_tune::quantize_fp8 {
 
 constexpr float kLargestE4M3 = 448;
 constexpr float kSmallestAbsmax = 1e-10f;
+
+// g * sigmoid(alpha * g) * (u + up_offset), with g at most `limit` and u within it. The defaults
+// give silu(gate) * up.
+struct Swiglu {
+  float alpha = 1, limit = INFINITY, up_offset = 0;
+
+  PADDLE_TUNE_HOST_DEVICE float operator()(float gate, float up) const {
+    // Comparisons, since fmin would hide a NaN.
+    gate = gate > limit ? limit : gate;
+    up = up > limit ? limit : up < -limit ? -limit : up;
+#ifdef __CUDA_ARCH__
+    return __fdividef(gate, 1 + __expf(-alpha * gate)) * (up + up_offset);
+#else
+    return gate / (1 + std::exp(-alpha * gate)) * (up + up_offset);
+#endif
+  }
+};
 
 // Dense, row-major and not empty. On a GPU, x and out are 16-byte aligned.
 struct Args {
@@ -22,6 +41,11 @@ struct Args {
   const void* x = nullptr;         // [M,K]
   void* out = nullptr;             // [M,K] e4m3
   float* scales = nullptr;         // [M] or [M,ceil(K/128)]
+  bool swiglu = false;             // x is then [M,2K], gates first, and goes through `activation`.
+  Swiglu activation;
+  // Unless null, the rows from this many on are skipped. A GPU reads it before the previous kernel
+  // ends, so an earlier one must have written it.
+  const int32_t* real_rows = nullptr;
 };
 
 void run_on_cpu(const Args& args);

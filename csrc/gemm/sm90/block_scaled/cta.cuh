@@ -20,6 +20,7 @@ struct Cta : cuda::ClusterPlace {
   static constexpr int kStageBytes = kTile.stage_bytes(), kScaleBytes = kTile.scale_bytes();
   static constexpr int kSegment = kTile.segment(), kSegments = kChannels / kSegment;
   static constexpr bool kHasHalves = kTile.has_halves();
+  static constexpr int kTokenStep = kTokens;
   static constexpr int kBoxBuffers = kTile.boxes;
 
   const Params& p;
@@ -49,20 +50,25 @@ struct Cta : cuda::ClusterPlace {
 
   // Calls use(scheduler) with the one for the call's row layout.
   template <class Use>
-  __device__ void with_scheduler(Use use) const {
+  __device__ __forceinline__ void with_scheduler(Use use) const {
     const CtaPlace place{cuda::cluster_index(), rank_m, rank_n};
-    if (p.routing.layout == RowLayout::kDense) return use(DenseScheduler<Cta>(p, place));
     if constexpr (kTokens == kContiguousRows) {
       if (p.routing.layout == RowLayout::kContiguous)
         return use(ContiguousScheduler<Cta>(p, place));
     }
-    use(ExpertScheduler<Cta>(p, place));
+    gemm::with_scheduler<Cta>(p, place, use);
   }
 
   __device__ static bool is_half(const Work& work) { return kHasHalves && work.is_half; }
   __device__ static int channels(const Work& work) { return kChannels >> is_half(work); }
   __device__ const CUtensorMap& weight_map(const Work& work) const {
     return is_half(work) ? p.half_weight : p.weight;
+  }
+
+  // Where a box of the tile goes in the output, from this row of the tile on.
+  __device__ cuda::Coordinates out_at(const Work& work, int channel, int row) const {
+    if (p.routing.layout != RowLayout::kOffsets) return {channel, work.token + row, matrix(work)};
+    return cuda::clipped_rows(channel, work.token + row, work.tokens - row, kTokens);
   }
 
   // Which of the matrices of lhs and out.

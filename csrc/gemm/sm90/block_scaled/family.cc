@@ -66,18 +66,20 @@ std::string why_choice_unusable(const Choice& choice, const Problem& problem,
   return {};
 }
 
-// As if every expert had the problem's M rows.
+// As if every expert that has rows had equally many.
 Cost cost_of(const Choice& choice, const Problem& problem, const DeviceInfo& device) {
   const Tile& tile = choice.shape();
   const cuda::ClusterShape& cluster = choice.cluster;
-  const cuda::Raster raster = choice.raster(tile.size(), problem.m, problem.n, problem.k, device);
-  const double ctas = 1.0 * raster.tiles_m * raster.tiles_n * problem.groups * cluster.size();
+  const ExpectedRows expected = ExpectedRows::of(problem.layout, problem.m, problem.groups);
+  const int64_t rows = std::llround(expected.each);
+  const cuda::Raster raster = choice.raster(tile.size(), rows, problem.n, problem.k, device);
+  const double ctas = expected.experts * raster.tiles_m * raster.tiles_n * cluster.size();
   const double parts = tile.has_halves() && problem.layout != Layout::kContiguous ? 2 : 1;
   const double waves =
       std::ceil(parts * ctas / processors_for_clusters(device, cluster.size())) / parts;
   const double stages = ceil_div(ceil_div(problem.k, kBlock), cluster.k);
   int tokens = tile.swapped ? kFewestTokens : 64;
-  while (tokens < std::min<int64_t>(tile.tokens, problem.m)) tokens += tile.swapped ? tokens : 64;
+  while (tokens < std::min<int64_t>(tile.tokens, rows)) tokens += tile.swapped ? tokens : 64;
 
   // Narrow products are bound by shared memory, and a lone warpgroup idles while it promotes.
   const int columns = tile.swapped ? tokens : tile.channels;
@@ -89,8 +91,8 @@ Cost cost_of(const Choice& choice, const Problem& problem, const DeviceInfo& dev
   constexpr double kClocksPerUs = 1600;
   Cost cost;
   cost.compute = waves * stages * stage_clocks / kClocksPerUs;
-  cost.memory = problem.groups *
-                (1.0 * problem.n * problem.k + problem.m * (problem.k + 2.0 * problem.n)) /
+  cost.memory = expected.experts *
+                (1.0 * problem.n * problem.k + rows * (problem.k + 2.0 * problem.n)) /
                 device.memory_bytes_per_second * 1.1e6;
   cost.cache =
       ctas * stages * kBlock * (1.0 * tile.channels / cluster.m + 1.0 * tokens / cluster.n) / 7e6;
@@ -111,14 +113,16 @@ class WgmmaFamily : public Family {
     // Servers give the masked layout a hint of 128 whatever the real counts, so up to there only
     // tiles that follow the counts will do.
     const bool must_adapt = problem.layout == Layout::kMasked && problem.m <= kBlock;
+    const int64_t rows =
+        std::llround(ExpectedRows::of(problem.layout, problem.m, problem.groups).each);
     std::vector<std::pair<double, Choice>> costed;
     for (int index = 0; index < kTileCount; ++index) {
       const Tile& tile = kTiles[index];
       if (must_adapt && !tile.swapped) continue;
-      const int64_t tiles = ceil_div(problem.m, tile.tokens) * ceil_div(problem.n, tile.channels);
+      const int64_t tiles = ceil_div(rows, tile.tokens) * ceil_div(problem.n, tile.channels);
       for (const cuda::ClusterShape& cluster : kClusters) {
         if (cluster.k > 1 && tiles * cluster.k > 2 * device.processors) continue;
-        if (cluster.m > ceil_div(problem.m, tile.tokens)) continue;
+        if (cluster.m > ceil_div(rows, tile.tokens)) continue;
         for (int resident = 1; resident <= tile.resident; ++resident) {
           const Choice choice{{index, cluster, resident}};
           if (!why_choice_unusable(choice, problem, device).empty()) continue;
@@ -162,8 +166,10 @@ class WgmmaFamily : public Family {
       }
     } else {
       p.x[0] = cuda::make_tensor_map(x, kBlock, tile.tokens / choice.cluster.n, true);
-      p.out = cuda::make_tensor_map({args.out, 2, problem.n, args.rows, matrices}, tile.segment(),
-                                    64, true);
+      const cuda::Matrices out{args.out, 2, problem.n, args.rows, matrices};
+      p.out = problem.layout == Layout::kOffsets
+                  ? cuda::make_clipping_map(out, tile.tokens, tile.segment(), 64)
+                  : cuda::make_tensor_map(out, tile.segment(), 64, true);
     }
     const cuda::Matrices weights{args.rhs, 1, problem.k, problem.n, problem.groups};
     const int slice_channels = tile.channels / choice.cluster.m;
@@ -172,13 +178,17 @@ class WgmmaFamily : public Family {
       p.half_weight = cuda::make_tensor_map(weights, kBlock, slice_channels / 2, true);
     }
     p.args = args;
-    p.prefetch = choice.prefetch(p.raster.tiles_n * problem.groups, k_stages,
+    const auto [experts, rows] = ExpectedRows::of(problem.layout, problem.m, problem.groups);
+    p.prefetch = choice.prefetch(p.raster.tiles_n * std::llround(experts), k_stages,
                                  tile.channels * kBlock, device);
-    p.weights_read_once = problem.m <= tile.tokens * choice.cluster.m;
-    p.out_outgrows_l2 = 2 * problem.groups * problem.m * problem.n > device.l2_bytes / 2;
+    p.weights_read_once = rows <= tile.tokens * choice.cluster.m;
+    p.out_outgrows_l2 = 2 * experts * rows * problem.n > device.l2_bytes / 2;
 
     const int ctas = p.cluster.size();
-    const int64_t most = int64_t{p.raster.count()} * matrices * (tile.has_halves() ? 2 : 1);
+    const int64_t tile_rows = problem.layout == Layout::kOffsets
+                                  ? std::min<int64_t>(args.rows, p.raster.tiles_m + problem.groups)
+                                  : p.raster.tiles_m * matrices;
+    const int64_t most = tile_rows * p.raster.tiles_n * (tile.has_halves() ? 2 : 1);
     p.clusters = p.cluster.k > 1 ? most : std::min<int64_t>(most, choice.wave(device));
     cuda::launch_kernel(kernel_for(choice.tile), &p,
                         {int64_t{p.clusters} * ctas, tile.threads(), p.shared.total, ctas}, device,

@@ -31,8 +31,9 @@ __device__ __forceinline__ void prefetch_first_tile(const B& cta) {
   Work work;
   cta.with_scheduler([&](auto scheduler) { work = scheduler.next(); });
   // Where it is known which tiles come first for their expert, they fetch for all.
-  const bool is_first =
-      p.routing.layout == RowLayout::kContiguous || work.token < B::kTokens * p.cluster.m;
+  const bool is_first = p.routing.layout == RowLayout::kContiguous ||
+                        p.routing.layout == RowLayout::kOffsets ||
+                        work.token < B::kTokens * p.cluster.m;
   if (!__any_sync(cuda::kAllLanes, work.tokens >= 0 && is_first)) return;
   const int first = p.k_stages.first(cta.rank_k);
   const int channel = work.channel + cta.slice_along_m(cta.channels(work));

@@ -15,8 +15,9 @@ template <int kStrips, int kChunks, int kLocalParts, int kWarps>
 struct SplitK {
   const cuda::ClusterPlace& place;
   uint32_t buffer;
-  uint32_t barrier;  // An mbarrier with one arrival, used once.
+  uint32_t barrier;  // An mbarrier with one arrival, and a phase for each tile.
   int run;           // The chunks that a CTA owns; the last CTAs may have fewer, or none.
+  uint32_t parity = 0;
 
   // By one thread, at any time after the barrier was initialised.
   __device__ void expect() const {
@@ -54,7 +55,7 @@ struct SplitK {
     const int first_token = place.rank_k * run * 8, parts = place.cluster.k * kLocalParts;
     const int pairs = min(4 * owned(), (tile.tokens - first_token + 1) >> 1);
     const int strip = strip_received(warp), row = cuda::lane_index() % 8;
-    if (place.cluster.k > 1) cuda::wait(barrier, 0);
+    if (place.cluster.k > 1) cuda::wait(barrier, parity);
 #pragma unroll 1
     for (int pair = warp / kQuads; pair < pairs; pair += kBatch * kStep) {
       uint32_t addresses[kBatch];

@@ -153,8 +153,7 @@ class UnswappedConsumer {
     constexpr int kSegments = kPasses * kPassChannels / B::kSegment;
     const Params& p = cta_.p;
     const auto place_of = [&](int segment) {
-      return cuda::Coordinates{work.channel + segment * B::kSegment, work.token + first_token_,
-                               cta_.matrix(work)};
+      return cta_.out_at(work, work.channel + segment * B::kSegment, first_token_);
     };
     boxes_.begin();
 #pragma unroll

@@ -43,16 +43,15 @@ __device__ __forceinline__ void consume_swapped(const B& cta, cuda::Pipeline& pi
   }
 
   const Work work = queue.pop();
-  const OutputTile tile{p.args.out,       static_cast<int>(p.args.problem.n),
-                        DType::kBFloat16, cta.matrix(work) * p.routing.rows + work.token,
-                        work.tokens,      work.channel};
+  const OutputTile tile(p.args.out, static_cast<int>(p.args.problem.n), DType::kBFloat16,
+                        cta.matrix(work) * p.routing.rows + work.token, work.tokens, work.channel);
   if (p.cluster.k == 1) return store_directly<DistantChannels>(tile, warp, totals, Unchanged{});
   const SplitK<B::kConsumerWarps, kChunks, 1, B::kConsumerWarps> split{
       cta, cta.shared + p.shared.results, cta.barriers().split(), p.split_run};
   if (threadIdx.x == 0) split.expect();
   split.send(0, warp, totals);
   cuda::named_barrier(1, B::kConsumerWarps * cuda::kWarpSize);
-  split.template store<DistantChannels>(warp, tile, [](int, float4 reduced) { return reduced; });
+  split.template store<DistantChannels>(warp, tile, Unchanged{});
 }
 
 }  // namespace paddle_tune::gemm::block_scaled

@@ -37,6 +37,9 @@ struct HighHalves {
   }
 };
 
+template <int kValue>
+using Index = std::integral_constant<int, kValue>;
+
 // Multiplies a run of stages, at least one, into `sums`. Given the registers, each unit is decoded
 // while the one before is multiplied.
 template <class S, int kSign = 1, int kSums>
@@ -44,45 +47,65 @@ __device__ __forceinline__ void multiply_stages(const Cta& cta, const Consumer<S
                                                 cuda::Pipeline& pipeline, int stages,
                                                 bool accumulate, Totals<S, kSums>& sums) {
   constexpr int kUnits = S::kStageK / kUnitK * S::kMmaTiles;
+  static_assert(kUnits == 2 || kUnits == 4);
   constexpr int kInFlight = S::kOverlapsDecode ? 2 : 1;
-  uint32_t a[kInFlight][2][4];
-  int previous = 0;
-  const auto release = [&](int stage, bool condition) {
+  Unit<S> weights;
+  const auto release = [&](int stage) {
     if constexpr (S::kMovesRegisters && S::spare_registers(2 * S::kMmaTiles, kSums) == 32) {
-      return pipeline.release_from_scratch(stage, condition);
+      return pipeline.release_from_scratch(stage);
     }
-    pipeline.release(stage, condition);
+    pipeline.release(stage);
   };
-#pragma unroll 1
-  for (int i = 0; i < stages; ++i, pipeline.advance(S::kWarpgroupsK)) {
-    const StageView<S> stage(cta, me, pipeline.stage());
-    Unit<S> weights;
-    pipeline.wait_until_full();
-    weights.load(stage.lane_weights, 0, 0);
-#pragma unroll
-    for (int unit = 0; unit < kUnits; ++unit) {
-      const int b = unit % S::kMmaTiles, k = unit / S::kMmaTiles * kUnitK, next = unit + 1;
-      auto& steps = a[unit % kInFlight];
-      cuda::wgmma_wait<kInFlight - 1>();
-      weights.decode(0, steps[0], cta.p.weights_are_unsigned);
-      weights.decode(1, steps[1], cta.p.weights_are_unsigned);
-      cuda::pin(steps[0]);
-      cuda::pin(steps[1]);
-      if (next < kUnits) {
-        weights.load(stage.lane_weights, next % S::kMmaTiles, next / S::kMmaTiles * kUnitK);
-      }
-      cuda::wgmma_fence();
-      S::Weights::template multiply<kSign>(sums[b], steps[0], stage.x_at(k),
-                                           k > 0 || accumulate || i > 0);
-      S::Weights::template multiply<kSign>(sums[b], steps[1], stage.x_at(k + cuda::kWgmmaK), true);
-      cuda::wgmma_commit();
-      if (unit == 1) release(previous, i > 0);
+  const auto start_unit = [&](const StageView<S>& stage, auto index, bool adds) {
+    constexpr int unit = decltype(index)::value;
+    constexpr int mma_tile = unit % S::kMmaTiles, k = unit / S::kMmaTiles * kUnitK, next = unit + 1;
+    uint32_t steps[2][4];
+    weights.decode(stage, 0, steps[0]);
+    weights.decode(stage, 1, steps[1]);
+    cuda::pin(steps[0]);
+    cuda::pin(steps[1]);
+    if (next < kUnits) {
+      weights.load(stage, next % S::kMmaTiles, next / S::kMmaTiles * kUnitK);
     }
-    previous = pipeline.stage();
+    cuda::wgmma_fence();
+    S::Weights::template multiply<kSign>(sums[mma_tile], steps[0], stage.x_at(k), k > 0 || adds);
+    S::Weights::template multiply<kSign>(sums[mma_tile], steps[1], stage.x_at(k + cuda::kWgmmaK),
+                                         true);
+    cuda::wgmma_commit();
+  };
+  const auto open_stage = [&] {
+    const StageView<S> stage(cta, me, pipeline.stage());
+    pipeline.wait_until_full();
+    weights.load(stage, 0, 0);
+    return stage;
+  };
+  // The first unit starts before the loop, so that every wait is for a wgmma that has run. Else
+  // ptxas takes its registers to be in use from the start of the kernel.
+  StageView<S> stage = open_stage();
+  start_unit(stage, Index<0>{}, accumulate);
+  if constexpr (kInFlight == 1) cuda::wgmma_wait<0>();
+  int current;
+#pragma unroll 1
+  for (;; accumulate = true) {
+    start_unit(stage, Index<1>{}, accumulate);
+    if constexpr (kUnits == 4) {
+      cuda::wgmma_wait<kInFlight - 1>();
+      start_unit(stage, Index<2>{}, accumulate);
+      cuda::wgmma_wait<kInFlight - 1>();
+      start_unit(stage, Index<3>{}, accumulate);
+    }
+    current = pipeline.stage();
+    pipeline.advance(S::kWarpgroupsK);
+    if (--stages == 0) break;
+    stage = open_stage();
+    cuda::wgmma_wait<kInFlight - 1>();
+    start_unit(stage, Index<0>{}, true);
+    cuda::wgmma_wait<kInFlight - 1>();
+    release(current);
   }
   cuda::wgmma_wait<0>();
   pin(sums);
-  release(previous, true);
+  release(current);
 }
 
 // wgmma's truncation error grows with its accumulator, which grows fastest when all products have
@@ -118,9 +141,9 @@ __device__ __forceinline__ void multiply_with_alternating_signs(const Cta& cta,
   };
 #pragma unroll 1
   while (stages > 0) {
-    multiply_run(std::integral_constant<int, 1>{});
+    multiply_run(Index<1>{});
     if (stages <= 0) break;
-    multiply_run(std::integral_constant<int, -1>{});
+    multiply_run(Index<-1>{});
   }
 }
 

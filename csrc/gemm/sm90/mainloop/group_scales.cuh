@@ -18,11 +18,11 @@ __device__ __forceinline__ void multiply_in_groups(const Cta& cta, const Consume
   const DType dtype = cta.p.output.scale_dtype;
   const int channel = me.channel(0);
   float sums[kSums] = {}, x_sums[kSums] = {};
-  const uint64_t ones = cuda::describe_constant_tile(cta.shared + cta.p.shared.ones);
+  const uint64_t ones = cuda::describe_constant_tile(cta.shared + cta.p.shared.constants);
   Unit<S> units[2];
   const auto load_span = [&](const StageView<S>& stage, int mma_tile, int k) {
-    units[0].load(stage.lane_weights, mma_tile, k);
-    units[1].load(stage.lane_weights, mma_tile, k + kUnitK);
+    units[0].load(stage, mma_tile, k);
+    units[1].load(stage, mma_tile, k + kUnitK);
   };
   const auto open_stage = [&] {
     pipeline.wait_until_full();
@@ -42,7 +42,7 @@ __device__ __forceinline__ void multiply_in_groups(const Cta& cta, const Consume
         uint32_t a[4][4];
 #pragma unroll
         for (int step = 0; step < 4; ++step) {
-          units[step / 2].decode(step % 2, a[step], cta.p.weights_are_unsigned);
+          units[step / 2].decode(stage, step % 2, a[step]);
           cuda::pin(a[step]);
         }
 #pragma unroll

@@ -22,7 +22,10 @@ struct Shape {
   static constexpr int kMmaTiles = kTile.mma_tiles, kChannels = kTile.channels();
   static constexpr int kTokens = kTile.tokens, kChunks = kTokens / kChunkTokens;
   static constexpr int kSums = kTokens / 2;  // Of one MMA tile, in one thread.
-  static constexpr bool kHasHalves = false;
+  static constexpr int kTokenStep = kTile.adaptive ? kWidthStep : kTokens;
+  static constexpr bool kHasHalves = false, kAdaptive = kTile.adaptive;
+  static constexpr uint32_t kWidthMask = kTile.widths();
+  static constexpr int kWidths = kTile.width_count(), kSlotVectorBytes = kTile.slot_vector_bytes();
   static constexpr int kStageK = kTile.stage_k();
   static constexpr int kXBytes = kTile.x_bytes(), kWeightBytes = kTile.weight_bytes();
   static constexpr int kStripBytes = kWeightBytes / (kChannels / kStripChannels);
@@ -35,9 +38,11 @@ struct Shape {
   static constexpr bool kMovesRegisters = kTile.moves_registers();
   static constexpr int kProducerRegisters = kTile.producer_registers();
   static constexpr int kConsumerRegisters = kTile.consumer_registers();
-  static constexpr bool kOverlapsDecode = kConsumerRegisters >= 64;
+  static constexpr bool kOverlapsDecode = kConsumerRegisters >= (kAdaptive ? 72 : 64);
   static constexpr int kGroupsize = kGroupsizeOrZero;
-  static constexpr int kStageGroups = kGroupsize ? kStageK / kGroupsize : 0;
+  // A stage has a row of scales for this many values of K, unless it is 0.
+  static constexpr int kScaleK = kGroupsize ? kGroupsize : Weights::kDecodeScaleK;
+  static constexpr int kScaleRows = kScaleK ? kStageK / kScaleK : 0;
   static constexpr bool kInlineZeros = kZerosInLoop;
   static constexpr bool kZeroStages = kGroupsize > 0 && !kNarrow;
 
@@ -70,14 +75,15 @@ struct Cta : cuda::ClusterPlace {
 template <class S>
 struct Consumer {
   int warp, warpgroup_n, warpgroup_k;
-  int weights_offset;
+  int weights_offset, first_channel;
 
   __device__ explicit Consumer(int warp_index)
       : warp(warp_index),
         warpgroup_n(warp_index / cuda::kWarpgroupWarps % S::kWarpgroupsN),
         warpgroup_k(S::kWarpgroupsK == 1 ? 0
                                          : warp_index / cuda::kWarpgroupWarps / S::kWarpgroupsN),
-        weights_offset(Unit<S>::offset(strip(0))) {}
+        weights_offset(Unit<S>::offset(strip(0))),
+        first_channel(channel(0)) {}
 
   __device__ int strip(int mma_tile) const {
     return (warpgroup_n * S::kMmaTiles + mma_tile) * cuda::kWarpgroupWarps +
@@ -95,18 +101,21 @@ __device__ __forceinline__ void set_up(const Cta& cta, int warp) {
   cuda::in_one_lane([&] {
     if (warp == S::kConsumerWarps) {
       cuda::prefetch_map(p.weight);
-      cuda::prefetch_map(p.x);
-      if constexpr (S::kGroupsize > 0) cuda::prefetch_map(p.scale);
+      if constexpr (!S::kAdaptive) cuda::prefetch_map(p.x);
+      if constexpr (S::kScaleK > 0) cuda::prefetch_map(p.scale);
       if constexpr (S::kInlineZeros) cuda::prefetch_map(p.zero_points);
       cta.barriers().init_others();
     } else if (warp < S::kConsumerWarps) {
       cta.pipeline().init(warp, S::kConsumerWarps, 1, S::kConsumerWarps / S::kWarpgroupsK);
     }
   });
+  if constexpr (S::Weights::kDecodeScaleK > 0) {
+    if (warp == S::kConsumerWarps - 1) S::Weights::write_constants(cta.shared + p.shared.constants);
+  }
   if (S::kInlineZeros && warp == S::kConsumerWarps - 1) {
     const float ones = __uint_as_float(kFourOnes);
     for (int at = 16 * cuda::lane_index(); at < kOnesBytes; at += 16 * cuda::kWarpSize) {
-      cuda::store_shared(cta.shared + p.shared.ones + at, float4{ones, ones, ones, ones});
+      cuda::store_shared(cta.shared + p.shared.constants + at, float4{ones, ones, ones, ones});
     }
     cuda::expose_stores_to_tma();
   }

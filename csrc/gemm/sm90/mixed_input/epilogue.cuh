@@ -22,32 +22,27 @@ __device__ __forceinline__ void meet_consumers() {
 template <class S, class BeforeSending>
 __device__ __forceinline__ void store_split_k(const Cta& cta, const Consumer<S>& me, int part,
                                               const Totals<S>& totals, const Vectors<S>& vectors,
-                                              const OutputTile& tile,
+                                              const OutputTile& tile, uint32_t parity,
                                               BeforeSending before_sending) {
   const Params& p = cta.p;
   const SplitK<S::kChannels / kStripChannels, S::kChunks, S::kWarpgroupsK, S::kConsumerWarps> split{
-      cta, cta.shared + p.shared.results, cta.barriers().split(), p.split_run};
+      cta, cta.shared + p.shared.results, cta.barriers().split(), p.split_run, parity};
   if (threadIdx.x == 0 && p.cluster.k > 1) split.expect();
   before_sending();
 #pragma unroll
   for (int i = 0; i < S::kMmaTiles; ++i) split.send(part, me.strip(i), totals[i]);
   meet_consumers<S>();
-  const ScaleAndBias scale_and_bias =
-      vectors.of_channels(AdjacentChannels::reduced_channel(split.strip_received(me.warp)));
-  split.template store<AdjacentChannels>(me.warp, tile, [&](int token, float4 sums) {
-    if (p.output.x_scale) sums = scale_tokens(sums, vectors.of_tokens(token));
-    return scale_and_bias(sums);
-  });
+  const int channel = AdjacentChannels::reduced_channel(split.strip_received(me.warp));
+  split.template store<AdjacentChannels>(me.warp, tile, vectors.transform(channel));
 }
 
 template <class S>
-__device__ __forceinline__ void store_narrow(const Consumer<S>& me, Totals<S>& totals,
+__device__ __forceinline__ void store_narrow(const Consumer<S>& me, const Totals<S>& totals,
                                              const Vectors<S>& vectors, const OutputTile& tile) {
-  vectors.scale_tokens(totals);
 #pragma unroll
   for (int i = 0; i < S::kMmaTiles; ++i) {
     store_directly<AdjacentChannels>(tile, me.strip(i), totals[i],
-                                     vectors.of_channels(me.channel(i)));
+                                     vectors.transform(me.channel(i)));
   }
 }
 
@@ -75,13 +70,13 @@ class Epilogue {
 
   __device__ void store(Totals<S>& totals, const Work& work) {
     const Params& p = cta_.p;
-    const OutputTile tile{out_.data,   out_.n, out_.dtype, work.token, p.routing.rows - work.token,
-                          work.channel};
+    const OutputTile tile(out_.data, out_.n, out_.dtype, work.token, p.routing.rows - work.token,
+                          work.channel);
     cuda::commit_async_copies();
     cuda::wait_for_async_copies<0>();
     if constexpr (S::kCanSplit) {
       if (S::kWarpgroupsK > 1 || p.cluster.k > 1) {
-        return store_split_k<S>(cta_, me_, me_.warpgroup_k, totals, vectors(), tile, [&] {
+        return store_split_k<S>(cta_, me_, me_.warpgroup_k, totals, vectors(), tile, 0, [&] {
           if (cta_.meets_before_split_k()) {
             cuda::relaxed_cluster_barrier();
           } else if (p.shared.results == 0) {

@@ -14,8 +14,10 @@ int64_t workspace_row_bytes(const Problem& problem) {
   return group_sums_row_bytes(problem.k, problem.groupsize, DType::kFloat32);
 }
 
-// The tokens that one launch takes when their group sums must fit in the workspace.
+// The tokens that one launch takes when their group sums must fit in the workspace. Experts'
+// rows cannot be cut on the host, which does not know them.
 int64_t tokens_per_launch(const Problem& problem) {
+  if (problem.layout != RowLayout::kDense) return problem.x_rows();
   const int64_t fitting = kMostWorkspaceBytes / workspace_row_bytes(problem);
   return std::min(problem.m, std::max<int64_t>(fitting > 256 ? fitting / 256 * 256 : fitting, 1));
 }
@@ -36,8 +38,8 @@ class WgmmaFamily : public Family {
   std::string why_unusable(const Config& config, const Problem& problem,
                            const DeviceInfo& device) const override {
     const std::string unknown =
-        why_unknown_field(config, {"tile_n", "tile_m", "groups_n", "groups_k", "split_k",
-                                   "cluster_n", "cluster_m", "resident"});
+        why_unknown_field(config, {"tile_n", "tile_m", "tile_adaptive", "spare", "groups_n",
+                                   "groups_k", "split_k", "cluster_n", "cluster_m", "resident"});
     return unknown.empty() ? mixed_input::why_unusable(Choice::of(config), problem, device)
                            : unknown;
   }
@@ -57,9 +59,9 @@ class WgmmaFamily : public Family {
     const Problem& whole = args.problem;
     if (!needs_group_sums(choice, whole)) return mixed_input::launch(choice, args, device, stream);
     const int64_t step = tokens_per_launch(whole);
-    for (int64_t token = 0; token < whole.m; token += step) {
+    for (int64_t token = 0; token < whole.x_rows(); token += step) {
       Args part = args;
-      part.problem.m = std::min(step, whole.m - token);
+      if (whole.layout == RowLayout::kDense) part.problem.m = std::min(step, whole.m - token);
       part.x = static_cast<const char*>(args.x) + token * whole.k;
       part.out = static_cast<char*>(args.out) + token * whole.n * size_of(args.out_dtype);
       if (args.x_scale) part.x_scale += token;

@@ -71,20 +71,20 @@ __global__ void __launch_bounds__(kWarps* cuda::kWarpSize) group_sums_kernel(con
 void launch_group_sums(const Args& args, const DeviceInfo& device, Stream stream) {
   const Problem& problem = args.problem;
   // A small x is a matter of latency, so its warps take a short piece each.
-  const int passes = problem.m * problem.k <= 1 << 20 ? 2 : 4;
+  const int passes = problem.x_rows() * problem.k <= 1 << 20 ? 2 : 4;
   const int64_t pieces = ceil_div(problem.k, passes * kPassValues);
   const Params params{static_cast<const char*>(args.x),
                       static_cast<char*>(args.workspace),
                       group_sums_row_bytes(problem.k, problem.groupsize, args.scale_dtype),
-                      static_cast<unsigned>(problem.m),
+                      static_cast<unsigned>(problem.x_rows()),
                       static_cast<unsigned>(problem.k),
                       static_cast<unsigned>(pieces),
                       problem.groupsize,
                       args.scale_dtype};
   const auto kernel = passes == 2 ? group_sums_kernel<2> : group_sums_kernel<4>;
   cuda::launch_kernel(reinterpret_cast<void*>(kernel), &params,
-                      {ceil_div(problem.m * pieces, kWarps), kWarps * cuda::kWarpSize}, device,
-                      stream);
+                      {ceil_div(problem.x_rows() * pieces, kWarps), kWarps * cuda::kWarpSize},
+                      device, stream);
 }
 
 }  // namespace paddle_tune::gemm::mixed_input

@@ -15,11 +15,10 @@
 // ones for all consumers and for each warpgroup.
 #pragma once
 
-#include <utility>
-
 #include "gemm/scheduler/dense.cuh"
 #include "gemm/sm90/mainloop/mixed_input.cuh"
 #include "gemm/sm90/mixed_input/epilogue.cuh"
+#include "gemm/sm90/mixed_input/instance.cuh"
 #include "gemm/sm90/mixed_input/instances.h"
 #include "gemm/sm90/mixed_input/producer.cuh"
 
@@ -89,33 +88,31 @@ __global__ void __launch_bounds__(S::kThreads, S::kResident)
   }
 }
 
-// Narrow tiles have a second kernel for zero points.
-template <class Weights, int kGroupsize, int kIndex>
-const void* instance(bool zero_points) {
-  constexpr Tile kTile = kTiles[kIndex];
-  if constexpr (Weights::has_tile(kTile) && kTile.serves(kGroupsize, false)) {
-    if (!zero_points || !kTile.is_narrow()) {
-      return reinterpret_cast<void*>(mixed_input_kernel<Shape<kIndex, Weights, kGroupsize, false>>);
-    }
-    if constexpr (kGroupsize > 0 && kTile.is_narrow() && kTile.serves(kGroupsize, true)) {
-      return reinterpret_cast<void*>(mixed_input_kernel<Shape<kIndex, Weights, kGroupsize, true>>);
-    }
-  }
-  return nullptr;
-}
+struct FixedKernels {
+  static constexpr bool kAdaptive = false;
 
-template <class Weights, int kGroupsize, int... kIndices>
-constexpr auto kernel_finder(std::integer_sequence<int, kIndices...>) {
-  return +[](int tile, bool zero_points) {
-    constexpr const void* (*kInstances[])(bool) = {instance<Weights, kGroupsize, kIndices>...};
-    return kInstances[tile](zero_points);
-  };
+  template <class S>
+  static const void* of() {
+    return reinterpret_cast<void*>(mixed_input_kernel<S>);
+  }
+};
+
+template <class Weights, int kGroupsize>
+const void* fixed_or_adaptive_instance(int tile, bool zero_points) {
+  if constexpr (Weights::kHasAdaptiveTiles) {
+    if (kTiles[tile].adaptive) return adaptive_instance<Weights, kGroupsize>(tile, zero_points);
+  }
+  return instance<FixedKernels, Weights, kGroupsize>(tile, zero_points);
 }
 
 template <class Weights, int kGroupsize>
 constexpr Instances instances_of() {
-  return {kernel_finder<Weights, kGroupsize>(std::make_integer_sequence<int, kTileCount>{}),
-          Weights::weight_map, Weights::kDivisor, Weights::kNeedsPromotion, Weights::kMulticasts};
+  return {fixed_or_adaptive_instance<Weights, kGroupsize>,
+          Weights::weight_map,
+          Weights::kDivisor,
+          Weights::kNeedsPromotion,
+          Weights::kMulticasts,
+          Weights::kDecodeScaleK};
 }
 
 }  // namespace paddle_tune::gemm::mixed_input

@@ -23,7 +23,7 @@ void map_scales(const Choice& choice, const Args& args, Params& p) {
   if (tile.is_narrow()) return;
   p.group_sums = cuda::make_tensor_map(
       {args.workspace, 1, group_sums_row_bytes(problem.k, problem.groupsize, args.scale_dtype),
-       problem.m},
+       problem.x_rows()},
       128, tile.tokens / choice.cluster.n, true);
 }
 
@@ -33,6 +33,55 @@ Promotion promotion_of(const Tile& tile, const Args& args) {
   return {stages, std::max((restart_k(args.out_dtype) / (stages * tile.stage_k()) + 1) / 2, 1)};
 }
 
+void plan_fixed_tiles(const Choice& choice, const Args& args, const DeviceInfo& device, Params& p) {
+  const Tile& tile = choice.shape();
+  const Problem& problem = args.problem;
+  const cuda::ClusterShape& cluster = choice.cluster;
+  p.clusters = p.raster.count();
+  if (tile.persists() && cluster.k == 1) p.clusters = std::min(p.clusters, choice.wave(device));
+  p.prefetch =
+      choice.prefetch(p.raster.tiles_n, choice.k_stages(problem), tile.weight_bytes(), device);
+  p.weights_read_once = p.raster.tiles_m == 1;
+
+  // TMA is slow to fill rows that x lacks. Left alone, they only reach sums that are not stored.
+  const int rows =
+      cluster.n > 1 ? tile.tokens / cluster.n : std::min<int64_t>(tile.tokens, problem.m);
+  p.x = cuda::make_tensor_map({args.x, 1, problem.x_row_bytes(), problem.m}, 128, rows, true);
+  p.x_bytes = rows * cluster.n * tile.stage_k();
+  if (!choice.splits() && !tile.is_narrow()) {
+    p.out = cuda::make_tensor_map({args.out, 2, problem.n, problem.m}, 64, tile.box_tokens(), true);
+  }
+}
+
+void plan_adaptive_tiles(const Choice& choice, const Args& args, const DeviceInfo& device,
+                         AdaptiveParams<kMostWidths>& p) {
+  const Tile& tile = choice.shape();
+  const Problem& problem = args.problem;
+  const int64_t rows = problem.x_rows();
+  const int64_t most_tile_rows =
+      problem.layout == RowLayout::kDense
+          ? p.raster.tiles_m
+          : std::min<int64_t>(rows, problem.experts + rows / tile.tokens);
+  p.clusters = std::min<int64_t>(most_tile_rows * p.raster.tiles_n, choice.wave(device));
+
+  // Each CTA prefetches the start of its first tile, up to a quarter of L2 in all.
+  const int64_t step_bytes = int64_t{p.clusters} * p.cluster.size() * tile.weight_bytes();
+  p.prefetch_stages = device.l2_bytes / 4 / step_bytes;
+  p.prefetch = choice.prefetch(p.clusters, 1, tile.weight_bytes(), device);
+  const auto [experts, each] = problem.expected_rows();
+  p.weights_read_once =
+      problem.layout == RowLayout::kDense ? p.raster.tiles_m == 1 : each <= tile.tokens;
+  p.out_outgrows_l2 = 2 * experts * each * problem.n > device.l2_bytes / 2;
+
+  for (int width = tile.tokens; width > 0; width = narrower_width(tile.widths(), width)) {
+    p.x_by_width[covering_width(tile.widths(), width).index] = cuda::make_tensor_map(
+        {args.x, 1, problem.x_row_bytes(), rows}, 128, width / choice.cluster.n, true);
+  }
+  if (!tile.is_narrow()) {
+    p.out = cuda::make_clipping_map({args.out, 2, problem.n, rows}, tile.tokens, 64, tile.tokens);
+  }
+}
+
 }  // namespace
 
 void launch(const Choice& choice, const Args& args, const DeviceInfo& device, Stream stream) {
@@ -40,30 +89,26 @@ void launch(const Choice& choice, const Args& args, const DeviceInfo& device, St
   const Problem& problem = args.problem;
   const Instances& instances = instances_for(problem);
   const cuda::ClusterShape& cluster = choice.cluster;
-  const Routing routing{RowLayout::kDense, 1, static_cast<int>(problem.m)};
-  Params p = {};
+  AdaptiveParams<kMostWidths> p = {};
   const int stages = lay_out(choice, problem, device, p.shared);
-  static_cast<KernelPlan&>(p) = choice.plan(tile.size(), routing, choice.raster(problem, device),
-                                            choice.k_stages(problem), stages);
-  p.clusters = p.raster.count();
-  if (tile.persists() && cluster.k == 1) p.clusters = std::min(p.clusters, choice.wave(device));
-  p.prefetch =
-      choice.prefetch(p.raster.tiles_n, choice.k_stages(problem), tile.weight_bytes(), device);
-  p.weights_read_once = p.raster.tiles_m == 1;
+  static_cast<KernelPlan&>(p) =
+      choice.plan(tile.size(), args.routing(), choice.raster(problem, device),
+                  choice.k_stages(problem), stages);
+  if (tile.adaptive) {
+    plan_adaptive_tiles(choice, args, device, p);
+  } else {
+    plan_fixed_tiles(choice, args, device, p);
+  }
   p.output = args.output(instances.divisor);
   p.zero_stages = cuda::Shares::of(zero_stages(choice, problem, args.scale_dtype), cluster.k);
   p.promotion = promotion_of(tile, args);
   p.weights_are_unsigned = args.weights_are_unsigned;
-
-  // TMA is slow to fill rows that x lacks. Left alone, they only reach sums that are not stored.
-  const int rows =
-      cluster.n > 1 ? tile.tokens / cluster.n : std::min<int64_t>(tile.tokens, problem.m);
-  p.x = cuda::make_tensor_map({args.x, 1, problem.x_row_bytes(), problem.m}, 128, rows, true);
-  p.x_bytes = rows * cluster.n * tile.stage_k();
   p.weight = instances.weight_map(args, tile, cluster.m);
   if (problem.groupsize) map_scales(choice, args, p);
-  if (!choice.splits() && !tile.is_narrow()) {
-    p.out = cuda::make_tensor_map({args.out, 2, problem.n, problem.m}, 64, tile.box_tokens(), true);
+  if (const int scale_k = instances.decode_scale_k) {
+    p.scale = cuda::make_tensor_map({args.decode_scales, kDecodeScaleBytes, problem.n,
+                                     ceil_div(problem.k, scale_k), problem.experts},
+                                    tile.channels(), tile.stage_k() / scale_k, false);
   }
   cuda::launch_kernel(
       instances.kernel(choice.tile, problem.zero_points), &p,

@@ -8,7 +8,8 @@
 
 namespace paddle_tune::gemm::mixed_input {
 
-constexpr int kOnesBytes = 64 * 32;
+constexpr int kOnesBytes = 64 * 32, kDecodeConstantBytes = 128;
+constexpr int kDecodeScaleBytes = 2;
 
 // Byte offsets in shared memory, which begins with the stages. A stage holds x, weights, group
 // scales and zero points, in that order.
@@ -17,7 +18,7 @@ struct SharedLayout {
   int scale_bytes;  // The room for one stage's group scales.
   int results;      // Staging boxes, or the split-K buffer; 0 if that reuses the stages.
   int vectors;      // The tile's channel scales, bias and token scales.
-  int ones;         // An operand of e4m3 ones, where x is summed in the main loop.
+  int constants;    // The format's, or an operand of e4m3 ones if x is summed in the main loop.
   int barriers;
   int total;
 };
@@ -34,8 +35,19 @@ struct Params : KernelPlan {
   int x_bytes;               // Those of a stage that are loaded.
   cuda::Shares zero_stages;  // Those that follow K's in a wide tile: see group_sums.h.
   Promotion promotion;
+  int prefetch_stages;  // The most that an adaptive tile prefetches.
   bool weights_are_unsigned;
+  bool out_outgrows_l2;
   CUtensorMap x, weight, scale, zero_points, group_sums, out;
 };
+
+// The host fills the longest of these, and a kernel takes as many bytes of it as its own has.
+template <int kWidths>
+struct AdaptiveParams : Params {
+  CUtensorMap x_by_width[kWidths];
+};
+
+// After the work queue: see AdaptiveCta.
+constexpr int kAdaptiveBarrierBytes = (1 + kQueuedWork) * 8;
 
 }  // namespace paddle_tune::gemm::mixed_input

@@ -6,12 +6,15 @@
 #include "gemm/sm90/mixed_input/group_sums.h"
 
 namespace paddle_tune::gemm::mixed_input {
+
 // Scales get room for float32, so that a config suits every dtype.
 int lay_out(const Choice& choice, const Problem& problem, const DeviceInfo& device,
             SharedLayout& shared) {
   const Tile& tile = choice.shape();
-  shared.scale_bytes =
-      problem.groupsize ? tile.stage_k() / problem.groupsize * tile.channels() * 4 : 0;
+  const int decode_scale_k = instances_for(problem).decode_scale_k;
+  const int scale_row_bytes = tile.channels() * (problem.groupsize ? 4 : kDecodeScaleBytes);
+  const int scale_k = problem.groupsize ? problem.groupsize : decode_scale_k;
+  shared.scale_bytes = scale_k ? tile.stage_k() / scale_k * scale_row_bytes : 0;
   const int scale_arrays = problem.zero_points && tile.is_narrow() ? 2 : 1;
   shared.stage_bytes =
       round_up(tile.x_bytes() + tile.weight_bytes() + scale_arrays * shared.scale_bytes,
@@ -22,12 +25,21 @@ int lay_out(const Choice& choice, const Problem& problem, const DeviceInfo& devi
   const bool reuses_stages = choice.splits() && !tile.is_narrow();
   int result_bytes = 0;
   if (choice.splits() && !reuses_stages) result_bytes = split_k_bytes;
-  if (!choice.splits() && !tile.is_narrow())
-    result_bytes = tile.warpgroups_n * tile.box_buffers() * tile.box_tokens() * 128;
+  if (!choice.splits() && !tile.is_narrow()) {
+    const int rows =
+        tile.adaptive ? tile.mma_tiles * tile.tokens : tile.box_buffers() * tile.box_tokens();
+    result_bytes = tile.warpgroups_n * rows * 128;
+  }
   const int vector_bytes =
-      round_up(4 * (2 * tile.channels() + tile.warpgroups_n * tile.tokens), 128);
-  const int ones_bytes = scale_arrays == 2 ? kOnesBytes : 0;
-  const int rest = result_bytes + vector_bytes + ones_bytes + cuda::kAllBarrierBytes;
+      round_up(tile.adaptive ? kQueuedWork * tile.slot_vector_bytes()
+                             : 4 * (2 * tile.channels() + tile.warpgroups_n * tile.tokens),
+               128);
+  const int barrier_bytes =
+      tile.adaptive ? kBarrierAndQueueBytes + kAdaptiveBarrierBytes : cuda::kAllBarrierBytes;
+  const int constant_bytes = scale_arrays == 2 ? kOnesBytes
+                             : decode_scale_k  ? kDecodeConstantBytes
+                                               : 0;
+  const int rest = result_bytes + vector_bytes + constant_bytes + barrier_bytes;
   const int room = choice.shared_room(device);
 
   int stages = std::min((room - rest) / shared.stage_bytes, kMostUsefulStages);
@@ -36,8 +48,8 @@ int lay_out(const Choice& choice, const Problem& problem, const DeviceInfo& devi
   if (reuses_stages && stages_end < split_k_bytes) return 0;
   shared.results = reuses_stages ? 0 : stages_end;
   shared.vectors = stages_end + result_bytes;
-  shared.ones = shared.vectors + vector_bytes;
-  shared.barriers = shared.ones + ones_bytes;
+  shared.constants = shared.vectors + vector_bytes;
+  shared.barriers = shared.constants + constant_bytes;
   shared.total = stages_end + rest;
   return stages;
 }
@@ -45,15 +57,28 @@ int lay_out(const Choice& choice, const Problem& problem, const DeviceInfo& devi
 Choice Choice::of(const Config& config) {
   const int channels = config.get("tile_n"), tokens = config.get("tile_m");
   const int warpgroups_n = config.get("groups_n"), warpgroups_k = config.get("groups_k", 1);
-  return {Launch::of(config, find_tile(kTiles, [&](const Tile& tile) {
-                       return tile.channels() == channels && tile.tokens == tokens &&
-                              tile.warpgroups_n == warpgroups_n &&
-                              tile.warpgroups_k == warpgroups_k;
-                     }))};
+  const int adaptive = config.get("tile_adaptive");
+  return {Launch::of(config, find_tile(kTiles,
+                                       [&](const Tile& tile) {
+                                         return tile.channels() == channels &&
+                                                tile.tokens == tokens &&
+                                                tile.warpgroups_n == warpgroups_n &&
+                                                tile.warpgroups_k == warpgroups_k &&
+                                                tile.adaptive == adaptive;
+                                       })),
+          config.get("spare") != 0};
 }
 
 cuda::Raster Choice::raster(const Problem& problem, const DeviceInfo& device) const {
-  return Launch::raster(shape().size(), problem.m, problem.n, problem.x_row_bytes(), device);
+  cuda::Raster raster =
+      Launch::raster(shape().size(), problem.m, problem.n, problem.x_row_bytes(), device);
+  if (shape().adaptive && problem.layout == RowLayout::kDense && !shape().is_narrow()) {
+    // More and narrower tiles fill the last wave.
+    const int64_t at_once = wave(device);
+    const int64_t room = round_up(int64_t{raster.tiles_m} * raster.tiles_n, at_once);
+    raster.tiles_m = std::min(room / raster.tiles_n, ceil_div(problem.m, kWidthStep));
+  }
+  return raster;
 }
 
 Config Choice::config() const {
@@ -61,27 +86,36 @@ Config Choice::config() const {
                 {{"tile_n", shape().channels()},
                  {"tile_m", shape().tokens},
                  {"groups_n", shape().warpgroups_n}}};
+  if (shape().adaptive) config.fields.emplace_back("tile_adaptive", 1);
   if (shape().warpgroups_k > 1) config.fields.emplace_back("groups_k", shape().warpgroups_k);
   add_fields(config);
+  if (spare) config.fields.emplace_back("spare", 1);
   return config;
 }
 
 std::string why_unusable(const Choice& choice, const Problem& problem, const DeviceInfo& device) {
   if (choice.tile < 0)
-    return "this build has no tile with its tile_n, tile_m, groups_n and groups_k";
+    return "this build has no tile with its tile_n, tile_m, tile_adaptive, groups_n and groups_k";
   const Tile& tile = choice.shape();
   const Instances& instances = instances_for(problem);
   if (!instances.kernel(choice.tile, problem.zero_points)) {
     return "its tile is not built for these weights, this groupsize or zero points";
   }
+  if (problem.layout != RowLayout::kDense && !tile.adaptive) return "experts need tile_adaptive=1";
+  if (tile.adaptive && (choice.cluster.m > 1 || choice.cluster.n > (tile.is_narrow() ? 1 : 2))) {
+    return "an adaptive tile takes no cluster_m, and cluster_n=2 only above tile_m=32";
+  }
   if (choice.cluster.m > 1 && !instances.multicasts) return "these weights take no cluster_m";
   const std::string reason =
       choice.why_unlaunchable(tile.tokens, tile.resident, choice.k_stages(problem));
   if (!reason.empty()) return reason;
+  if (choice.spare && (!tile.adaptive || choice.resident < 2))
+    return "spare needs tile_adaptive=1 and a resident above 1";
   if (choice.splits() && !tile.can_split()) return "its tile takes no split_k";
   SharedLayout shared;
   // A consumer holds one stage while it waits for the next.
-  if (lay_out(choice, problem, device, shared) < std::max(3, 2 * tile.warpgroups_k)) {
+  if (lay_out(choice, problem, device, shared) <
+      std::max(tile.adaptive ? 2 : 3, 2 * tile.warpgroups_k)) {
     return "it needs more shared memory than the card has";
   }
   return {};

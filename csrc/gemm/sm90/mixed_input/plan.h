@@ -9,6 +9,10 @@
 namespace paddle_tune::gemm::mixed_input {
 
 struct Choice : Launch {
+  // Adaptive tiles: one of the `resident` places on each multiprocessor stays free for the next
+  // kernel, whose start then hides behind this one.
+  bool spare = false;
+
   static Choice of(const Config& config);
   Config config() const;
 
@@ -16,6 +20,9 @@ struct Choice : Launch {
   bool splits() const { return cluster.k > 1 || shape().warpgroups_k > 1; }
   int k_stages(const Problem& problem) const {
     return ceil_div(problem.x_row_bytes(), shape().stage_k());
+  }
+  int wave(const DeviceInfo& device) const {
+    return Launch::wave(device) / resident * (resident - spare);
   }
   cuda::Raster raster(const Problem& problem, const DeviceInfo& device) const;
 };

@@ -17,14 +17,15 @@ class Producer {
         weight_ctas_(cta.ctas_along_m()),
         first_(S::kCanSplit ? p_.k_stages.first(cta.rank_k) : 0),
         end_(S::kCanSplit ? p_.k_stages.first(cta.rank_k + 1) : p_.k_stages.each),
-        row_of_scales_(S::kChannels * size_of(p_.output.scale_dtype)) {}
+        row_of_scales_(S::kChannels *
+                       (S::kGroupsize ? size_of(p_.output.scale_dtype) : kDecodeScaleBytes)) {}
 
   // Brings up to this many stages of a tile's weights into L2, until the previous kernel ends.
   __device__ void prefetch(const Work& work, int stages) const {
     cuda::prefetch_until(cta_.barriers().started(), stages, p_.prefetch, [&](int i) {
       for_each_weight_box(work, first_ + i,
                           [&](int, cuda::Coordinates at) { cuda::prefetch_box(p_.weight, at); });
-      if constexpr (S::kGroupsize > 0) cuda::prefetch_box(p_.scale, scales_at(work, first_ + i));
+      if constexpr (S::kScaleK > 0) cuda::prefetch_box(p_.scale, scales_at(work, first_ + i));
       if constexpr (S::kInlineZeros)
         cuda::prefetch_box(p_.zero_points, scales_at(work, first_ + i));
     });
@@ -34,7 +35,7 @@ class Producer {
   __device__ void load(const Work& work, const CUtensorMap& x_map, int tokens, int x_bytes) {
     const int slice = cta_.slice_along_n(tokens);
     const int stage_bytes =
-        x_bytes + S::kWeightBytes + (S::kInlineZeros ? 2 : 1) * S::kStageGroups * row_of_scales_;
+        x_bytes + S::kWeightBytes + (S::kInlineZeros ? 2 : 1) * S::kScaleRows * row_of_scales_;
     const auto eviction = p_.weights_read_once ? cuda::Eviction::kFirst : cuda::Eviction::kNormal;
 #pragma unroll 1
     for (int i = first_; i < end_; ++i, pipeline_.advance()) {
@@ -51,7 +52,7 @@ class Producer {
           cuda::load_box(x + k * S::kTokens + slice * cuda::kSwizzleBytes, x_map,
                          {i * S::kStageK + k, work.token + slice}, full, x_ctas_);
         }
-        if constexpr (S::kGroupsize > 0) cuda::load_box(scales, p_.scale, scales_at(work, i), full);
+        if constexpr (S::kScaleK > 0) cuda::load_box(scales, p_.scale, scales_at(work, i), full);
         if constexpr (S::kInlineZeros) {
           cuda::load_box(scales + p_.shared.scale_bytes, p_.zero_points, scales_at(work, i), full);
         }
@@ -71,7 +72,7 @@ class Producer {
   }
 
   __device__ static cuda::Coordinates scales_at(const Work& work, int stage) {
-    return {work.channel, stage * S::kStageGroups, work.expert};
+    return {work.channel, stage * S::kScaleRows, work.expert};
   }
 
   __device__ void load_zero_stages(const Work& work) {

@@ -32,13 +32,17 @@ __device__ __forceinline__ int k_stages(const Cta& cta) {
 // One stage as a consumer warp reads it.
 template <class S>
 struct StageView {
-  uint32_t base, lane_weights;
+  uint32_t base, lane_weights, lane_decode_scales, constants;
   uint64_t x;
+  bool weights_are_unsigned;
 
   __device__ StageView(const Cta& cta, const Consumer<S>& me, int stage)
       : base(cta.stage(stage)),
         lane_weights(base + S::kXBytes + me.weights_offset),
-        x(cuda::describe_tile(base)) {}
+        lane_decode_scales(scales() + kDecodeScaleBytes * me.first_channel),
+        constants(cta.shared + cta.p.shared.constants),
+        x(cuda::describe_tile(base)),
+        weights_are_unsigned(cta.p.weights_are_unsigned) {}
 
   __device__ uint64_t x_at(int k) const {
     const int within = k % cuda::kSwizzleBytes;

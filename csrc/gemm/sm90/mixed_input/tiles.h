@@ -5,6 +5,7 @@
 #include <iterator>
 
 #include "gemm/mixed_input.h"
+#include "gemm/sm90/mixed_input/widths.h"
 #include "gemm/sm90/plan.h"
 
 namespace paddle_tune::gemm::mixed_input {
@@ -19,6 +20,7 @@ struct Tile {
   int warpgroups_k;  // Sets of those warpgroups, which take the stages of K in turn.
   int resident;      // The CTAs that a multiprocessor has registers for.
   int modes;
+  bool adaptive = false;  // Whether `tokens` is only the most: see adaptive_kernel.cuh.
 
   constexpr int channels() const { return warpgroups_n * mma_tiles * 64; }
   constexpr TileSize size() const { return {tokens, channels()}; }
@@ -33,10 +35,15 @@ struct Tile {
   constexpr int weight_bytes() const { return channels() * stage_k() / 2; }
 
   // Whether a CTA can go on to further tiles.
-  constexpr bool persists() const { return warpgroups_k == 1 && resident == 1; }
+  constexpr bool persists() const { return adaptive || (warpgroups_k == 1 && resident == 1); }
 
   // Exchanging the largest tiles' sums costs more than splitting K could gain.
-  constexpr bool can_split() const { return sums_per_thread() <= 96; }
+  constexpr bool can_split() const { return adaptive ? is_narrow() : sums_per_thread() <= 96; }
+
+  constexpr uint32_t widths() const { return width_mask(tokens, is_narrow()); }
+  constexpr int width_count() const { return __builtin_popcount(widths()); }
+  // Of a queued tile's channel scales, bias and token scales.
+  constexpr int slot_vector_bytes() const { return 8 * channels() + 4 * tokens; }
 
   // The token rows of a box that TMA stores.
   constexpr int box_tokens() const { return tokens % 64 ? tokens / 2 : 64; }
@@ -45,14 +52,20 @@ struct Tile {
 
   // Large tiles need the producer's registers, which only a whole warpgroup can give away.
   constexpr bool moves_registers() const {
+    if (adaptive) return resident == 1 && !is_narrow();
     return resident == 1 && consumer_warps() > 4 &&
            sums_per_thread() >= (warpgroups_k > 1 ? 32 : 48);
   }
-  constexpr int threads() const { return (consumer_warps() + (moves_registers() ? 4 : 1)) * 32; }
+  constexpr int threads() const {
+    return (consumer_warps() + (moves_registers() ? 4 : adaptive ? 2 : 1)) * 32;
+  }
   constexpr int producer_registers() const {
+    if (adaptive) return consumer_warps() == 8 ? 40 : 56;  // Its scheduler needs 40.
     return tokens == 208 ? 24 : consumer_warps() == 8 ? 40 : 32;
   }
   constexpr int consumer_registers() const {
+    if (adaptive && moves_registers() && consumer_warps() > 8)
+      return consumer_warps() == 12 ? 152 : 104;
     if (tokens == 208) return 240;
     if (moves_registers()) return consumer_warps() == 8 ? 232 : consumer_warps() == 12 ? 160 : 112;
     return 512 / ceil_div(resident * threads() / 32, 4) / 8 * 8;
@@ -65,11 +78,13 @@ struct Tile {
 
   constexpr bool serves(int groupsize, bool zero_points) const {
     // Summing x in the main loop takes a third set of sums.
-    if (zero_points && is_narrow() && 3 * sums_per_thread() + 40 > consumer_registers())
-      return false;
+    const int with_zeros = 3 * sums_per_thread() + (adaptive ? 48 : 40);
+    if (zero_points && is_narrow() && with_zeros > consumer_registers()) return false;
     return modes & (groupsize == 0 ? kChannel : groupsize == 128 ? kGroup128 : kSmallGroups);
   }
 };
+
+constexpr bool kAdaptive = true;
 
 // clang-format off
 inline constexpr Tile kTiles[] = {
@@ -89,6 +104,13 @@ inline constexpr Tile kTiles[] = {
     {2, 1, 160, 1, 1, kCommon}, {3, 1, 160, 1, 1, kChannel},
     {2, 1, 192, 1, 1, kAll},    {2, 1, 256, 1, 1, kChannel},
     {2, 1, 176, 1, 1, kCommon}, {2, 1, 208, 1, 1, kChannel},
+
+    {1, 1,  16, 2, 3, kAll, kAdaptive},    {2, 1,  16, 1, 3, kCommon, kAdaptive},
+    {2, 1,  16, 2, 2, kCommon, kAdaptive}, {4, 1,  16, 1, 2, kAll, kAdaptive},
+    {1, 1,  32, 2, 2, kAll, kAdaptive},    {2, 1,  32, 1, 2, kAll, kAdaptive},
+    {4, 1,  32, 1, 1, kAll, kAdaptive},    {4, 1,  64, 1, 1, kAll, kAdaptive},
+    {2, 2,  96, 1, 1, kCommon, kAdaptive}, {3, 1, 112, 1, 1, kSmallGroups, kAdaptive},
+    {2, 2, 128, 1, 1, kGroup128, kAdaptive}, {2, 1, 192, 1, 1, kAll, kAdaptive},
 };
 // clang-format on
 inline constexpr int kTileCount = std::size(kTiles);

@@ -1,0 +1,60 @@
+// MXFP4 for the Hopper mixed-input kernel: see int4_sm90.cuh, whose boxes and wgmma it shares. Its
+// group scales are applied in the decode, so to the main loop it has one scale a channel.
+#pragma once
+
+#include "gemm/formats/int4_sm90.cuh"
+#include "gemm/formats/mxfp4.h"
+
+namespace paddle_tune::gemm::mixed_input {
+
+struct Mxfp4 : Int4 {
+  static constexpr float kDivisor = 1;
+  static constexpr bool kTakesGroupScales = false;
+  static constexpr int kDecodeScaleK = kUnitK;
+
+  // The tables take registers that the fullest tiles do not have.
+  static constexpr bool has_tile(const Tile& tile) {
+    const int sums = tile.sums_per_thread();
+    return tile.consumer_registers() - (tile.holds_two_sets_of_sums() ? 2 * sums : 3 * sums / 2) >=
+           40;
+  }
+
+  __device__ static void write_constants(uint32_t constants) {
+    const int word = cuda::lane_index();
+    uint32_t bytes = 0;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) bytes |= mxfp4_table_entry(word / 2, word % 2 * 4 + i) << 8 * i;
+    cuda::store_shared(constants + 4 * word, bytes);
+  }
+
+  template <class S>
+  struct Unit : Int4::Unit<S> {
+    uint32_t table_offsets;  // The even channel's two steps, then the odd one's.
+
+    template <class Stage>
+    __device__ void load(const Stage& stage, int mma_tile, int k) {
+      Int4::Unit<S>::load(stage, mma_tile, k);
+      const int index = k / kUnitK * S::kChannels + mma_tile * cuda::kWgmmaRows;
+      table_offsets = cuda::load_shared(stage.lane_decode_scales + 2 * index);
+    }
+
+    template <class Stage>
+    __device__ void decode(const Stage& stage, int step, uint32_t (&a)[4]) const {
+      constexpr uint32_t kSigns = 0x80808080;
+#pragma unroll
+      for (int odd = 0; odd < 2; ++odd) {
+        const uint32_t offset = __byte_perm(table_offsets, 0, 0x4440 + 2 * odd + step);
+        const float2 table = cuda::load_shared_float2(stage.constants + offset);
+#pragma unroll
+        for (int atom = 0; atom < 2; ++atom) {
+          const uint32_t word = this->words[2 * step + atom];
+          a[2 * atom + odd] = cuda::pick_bytes(__float_as_uint(table.x), __float_as_uint(table.y),
+                                               (word & 0x77777777) >> 16 * odd) |
+                              (word << 4 * odd & kSigns);
+        }
+      }
+    }
+  };
+};
+
+}  // namespace paddle_tune::gemm::mixed_input

@@ -1,0 +1,323 @@
+// The mixed-input kernel with adaptive tiles, for every row layout. It has the warps, the ring and
+// the main loops of kernel.cuh, and one more warp that schedules.
+//
+//   scheduler warp: reads the routing --> a queue of tiles, each with its scales and bias
+//   producer warp: weights, group scales and only as many rows of x as the tile's width
+//   consumer warpgroups: a main loop compiled for that width, then one epilogue for all widths
+//
+// An expert's rows are dealt evenly to as few tiles as hold them, and a tile multiplies the
+// narrowest compiled width that covers its share. Every CTA walks the raster, split or not.
+// Barriers beyond those of kernel.cuh: the queue's, one for each queued tile's vectors, and
+// `reusable`, which says that the cluster has read the last tile's split-K buffers.
+#pragma once
+
+#include "gemm/scheduler/experts.cuh"
+#include "gemm/sm90/mainloop/mixed_input.cuh"
+#include "gemm/sm90/mixed_input/epilogue.cuh"
+#include "gemm/sm90/mixed_input/instance.cuh"
+#include "gemm/sm90/mixed_input/producer.cuh"
+#include "gemm/sm90/work_queue.cuh"
+
+namespace paddle_tune::gemm::mixed_input {
+
+template <class S>
+struct AdaptiveCta : Cta {
+  using Cta::Cta;
+
+  __device__ WorkQueue work_queue() const {
+    return WorkQueue(barriers().ring + cuda::kAllBarrierBytes);
+  }
+  __device__ uint32_t reusable() const { return barriers().ring + kBarrierAndQueueBytes; }
+  __device__ uint32_t vectors_landed(int slot) const {
+    return reusable() + (1 + slot) * cuda::kBarrierBytes;
+  }
+  __device__ Vectors<S> vectors(int slot) const {
+    const uint32_t first = shared + p.shared.vectors + slot * S::kSlotVectorBytes;
+    return {p.output, first, first + 8 * S::kChannels};
+  }
+};
+
+template <class S>
+__device__ __forceinline__ void fetch_vectors(const AdaptiveCta<S>& cta, const Work& work,
+                                              int slot) {
+  const Vectors<S> vectors = cta.vectors(slot);
+  const Output& out = cta.p.output;
+  const int lane = cuda::lane_index();
+  if (out.bias || (S::kGroupsize == 0 && out.channel_scale)) {
+#pragma unroll
+    for (int piece = 0; piece < S::kChannels / 4; piece += cuda::kWarpSize) {
+      vectors.fetch_channels(piece + lane, 0, S::kChannels, work.channel,
+                             int64_t{work.expert} * out.n);
+    }
+  }
+  if (out.x_scale) {
+#pragma unroll 1
+    for (int i = lane; i < work.tokens; i += cuda::kWarpSize) {
+      vectors.fetch_x_scale(i, work.token + i);
+    }
+  }
+  cuda::arrive_after_async_copies(cta.vectors_landed(slot));
+}
+
+// Whether the previous kernel has ended, or does within the time that the consumers take to say so.
+__device__ __forceinline__ bool has_started(const Cta& cta) {
+  constexpr int kPatienceClocks = 300;
+  const uint32_t since = clock();
+  while (!__any_sync(cuda::kAllLanes, cuda::has_completed(cta.barriers().started(), 0))) {
+    if (__any_sync(cuda::kAllLanes, static_cast<uint32_t>(clock()) - since > kPatienceClocks))
+      return false;
+  }
+  return true;
+}
+
+// While the previous kernel runs, the first tile is found in the routing as it stands, and its
+// weights are prefetched. The routing is then read again, and the tile kept if nothing has changed.
+template <class S, class Scheduler>
+__device__ __forceinline__ void schedule(const AdaptiveCta<S>& cta, Scheduler& scheduler) {
+  const Params& p = cta.p;
+  WorkQueue queue = cta.work_queue();
+  bool is_early = !Scheduler::kReadsRouting || !has_started(cta);
+  const auto start = [&] {
+    cuda::wait_for_previous_kernel();
+    cuda::let_next_kernel_start();
+    is_early = false;
+  };
+  const auto prefetch_and_start = [&](const Work& work) {
+    if (__any_sync(cuda::kAllLanes, work.tokens >= 0)) {
+      Producer<S>(cta).prefetch(work, min(p.k_stages.count(cta.rank_k), p.prefetch_stages));
+    }
+    start();
+  };
+  if (!is_early) start();
+#pragma unroll 1
+  while (true) {
+    Work work = scheduler.next();
+    if constexpr (Scheduler::kReadsRouting) {
+      if (is_early) {
+        prefetch_and_start(work);
+        if (!scheduler.is_current()) {
+          scheduler.restart();
+          continue;
+        }
+      }
+      if (p.routing.layout == RowLayout::kMasked) work.token += work.expert * p.routing.rows;
+    }
+    const int slot = queue.slot();
+    queue.push(work);
+    if (!Scheduler::kReadsRouting && is_early) prefetch_and_start(work);
+    if (work.tokens < 0) break;
+    fetch_vectors(cta, work, slot);
+  }
+  cuda::commit_async_copies();
+  cuda::wait_for_async_copies<0>();
+}
+
+template <class S>
+__device__ __forceinline__ void produce_adaptively(const AdaptiveCta<S>& cta,
+                                                   const CUtensorMap* x_maps) {
+  Producer<S> producer(cta);
+  WorkQueue queue = cta.work_queue();
+  Work work = queue.pop();
+  cuda::wait_for_previous_kernel();
+  cuda::let_next_kernel_start();
+  for (; work.tokens >= 0; work = queue.pop()) {
+    const Width width = covering_width(S::kWidthMask, work.tokens);
+    const int tokens = cuda::uniform(width.tokens);
+    producer.load(work, x_maps[cuda::uniform(width.index)], tokens, tokens * S::kStageK);
+  }
+  producer.drain();
+}
+
+// Tries the compiled widths from kWidth down, and leaves the totals past the tile's own at zero.
+template <class S, int kWidth = S::kTokens>
+__device__ __forceinline__ void multiply_at_width(const Cta& cta, const Consumer<S>& me,
+                                                  cuda::Pipeline& pipeline, int first, int tokens,
+                                                  Totals<S>& totals) {
+  constexpr int kNarrower = narrower_width(S::kWidthMask, kWidth);
+  if constexpr (kNarrower > 0) {
+    if (tokens <= kNarrower) {
+      return multiply_at_width<S, kNarrower>(cta, me, pipeline, first, tokens, totals);
+    }
+  }
+  Totals<S, kWidth / 2> own;
+  multiply_tile<S>(cta, me, pipeline, first, own);
+#pragma unroll
+  for (int i = 0; i < S::kMmaTiles; ++i) {
+#pragma unroll
+    for (int j = 0; j < S::kSums; ++j) totals[i][j] = j < kWidth / 2 ? own[i][j] : 0;
+  }
+}
+
+// Stages a wide tile's real chunks. Without kHasChannelTerms, each sum takes one multiplication.
+template <class S, DType kDType, bool kHasChannelTerms, class Boxes>
+__device__ __forceinline__ void stage_tile(const Consumer<S>& me, const Totals<S>& totals,
+                                           const Vectors<S>& vectors, int tokens,
+                                           const Boxes& boxes) {
+  ScaleAndBias terms[S::kMmaTiles];
+#pragma unroll
+  for (int i = 0; i < S::kMmaTiles; ++i) {
+    if constexpr (kHasChannelTerms) terms[i] = vectors.of_channels(me.channel(i));
+  }
+  const SwappedStaging staging(boxes.buffer(0), me.channel(0));
+  const int lane_first = lane_token();
+  const float factor = kHasChannelTerms ? 1 : vectors.out.factor;
+#pragma unroll
+  for (int first = 0; first < S::kChunks; first += 4) {
+    if (first * kChunkTokens >= tokens) break;
+    float2 x_scales[4];
+#pragma unroll
+    for (int c = 0; c < 4 && first + c < S::kChunks; ++c) {
+      x_scales[c] = vectors.of_tokens((first + c) * kChunkTokens + lane_first);
+    }
+#pragma unroll
+    for (int c = 0; c < 4 && first + c < S::kChunks; ++c) {
+#pragma unroll
+      for (int i = 0; i < S::kMmaTiles; ++i) {
+        float4 values = scale_tokens(cuda::chunk_of(totals[i], first + c),
+                                     {x_scales[c].x * factor, x_scales[c].y * factor});
+        if constexpr (kHasChannelTerms) values = terms[i](values);
+        staging.stage(i * S::kChunks + first + c, values, kDType);
+      }
+    }
+  }
+}
+
+template <class S>
+class AdaptiveConsumer {
+ public:
+  __device__ AdaptiveConsumer(const AdaptiveCta<S>& cta, int warp)
+      : cta_(cta),
+        p_(cta.p),
+        me_(warp),
+        pipeline_(cta.pipeline()),
+        queue_(cta.work_queue()),
+        boxes_(cta.shared + p_.shared.results, me_.warpgroup_n,
+               kConsumerBarrier + 1 + me_.warpgroup_n) {}
+
+  __device__ __forceinline__ void run() {
+    int first = me_.warpgroup_k;  // This warpgroup's first stage of a tile.
+    pipeline_.advance(first);
+    cta_.barriers().start();
+#pragma unroll 1
+    for (int tokens; (tokens = queue_.front_tokens()) >= 0; queue_.release()) {
+      if (splits() && queue_.taken() > 0) hand_back_buffers();
+      Totals<S> totals;
+      multiply_at_width<S>(cta_, me_, pipeline_, first, tokens, totals);
+      add_zero_points<S>(cta_, me_, pipeline_, totals);
+      store(totals, first);
+      if constexpr (S::kWarpgroupsK > 1)
+        first = (first - k_stages<S>(cta_)) & (S::kWarpgroupsK - 1);
+    }
+    if constexpr (!S::kNarrow) boxes_.finish();
+  }
+
+ private:
+  static_assert((S::kWarpgroupsK & (S::kWarpgroupsK - 1)) == 0);
+
+  __device__ bool splits() const { return S::kNarrow && (S::kWarpgroupsK > 1 || p_.cluster.k > 1); }
+
+  // Only once there is a next tile, so that no CTA arrives at one that has exited.
+  __device__ void hand_back_buffers() const {
+    const int lane = cuda::lane_index();
+    __syncwarp();
+    if (lane < p_.cluster.k) {
+      cuda::arrive_in_cluster_if(true,
+                                 cuda::address_in_cta(cta_.reusable(), cta_.rank_with_k(lane)));
+    }
+  }
+
+  // Parts of K are numbered by their first stage, so the order of their sum is that of the stages,
+  // whichever tiles came before.
+  __device__ __forceinline__ void store(Totals<S>& totals, int part) {
+    const Work work = queue_.peek();
+    const Output& out = p_.output;
+    const Vectors<S> vectors = cta_.vectors(queue_.slot());
+    cuda::wait(cta_.vectors_landed(queue_.slot()), queue_.parity());
+    if constexpr (S::kNarrow) {
+      const OutputTile tile(out.data, out.n, out.dtype, work.token, work.tokens, work.channel);
+      if (!splits()) return store_narrow<S>(me_, totals, vectors, tile);
+      if (queue_.taken() > 0) cuda::wait(cta_.reusable(), (queue_.taken() - 1) % 2);
+      store_split_k<S>(cta_, me_, part, totals, vectors, tile, queue_.taken() % 2, [] {});
+    } else {
+      boxes_.begin();
+      if (out.dtype == DType::kFloat16) {
+        stage_tile<S, DType::kFloat16, true>(me_, totals, vectors, work.tokens, boxes_);
+      } else if (S::kGroupsize == 0 || out.bias) {
+        stage_tile<S, DType::kBFloat16, true>(me_, totals, vectors, work.tokens, boxes_);
+      } else {
+        stage_tile<S, DType::kBFloat16, false>(me_, totals, vectors, work.tokens, boxes_);
+      }
+      const auto place_of = [&](int box) {
+        const int mma_tile = me_.warpgroup_n * S::kMmaTiles + box;
+        return cuda::clipped_rows(work.channel + mma_tile * cuda::kWgmmaRows, work.token,
+                                  work.tokens, S::kTokens);
+      };
+      boxes_.send(S::kMmaTiles - 1, p_.out, place_of,
+                  p_.out_outgrows_l2 ? cuda::Eviction::kFirst : cuda::Eviction::kNormal);
+      __syncwarp();  // Else the compiler takes the main loops out of the uniform registers.
+    }
+  }
+
+  const AdaptiveCta<S>& cta_;
+  const Params& p_;
+  const Consumer<S> me_;
+  cuda::Pipeline pipeline_;
+  WorkQueue queue_;
+  TmaStore<S::kTokens, S::kMmaTiles, S::kMmaTiles> boxes_;
+};
+
+template <class S>
+__global__ void __launch_bounds__(S::kThreads, S::kResident)
+    adaptive_kernel(const __grid_constant__ AdaptiveParams<S::kWidths> p) {
+  extern __shared__ __align__(cuda::kTileAlignment) char shared[];
+  const AdaptiveCta<S> cta(p, cuda::shared_address(shared));
+  const int warp = cuda::warp_index();
+  set_up<S>(cta, warp);
+  if (warp < kQueuedWork) {
+    cuda::in_one_lane([&] {
+      cta.work_queue().init(warp, S::kConsumerWarps + 1);
+      cuda::init_barrier(cta.vectors_landed(warp), cuda::kWarpSize);
+    });
+    // The wide epilogue always multiplies by these.
+    if (!S::kNarrow && !p.output.x_scale) {
+      for (int i = cuda::lane_index(); i < S::kTokens; i += cuda::kWarpSize) {
+        cuda::store_shared(cta.vectors(warp).x_scales + 4 * i, __float_as_uint(1));
+      }
+    }
+  } else if (warp == S::kConsumerWarps + 1) {
+    cuda::in_one_lane([&] {
+      cuda::init_barrier(cta.reusable(), S::kConsumerWarps * p.cluster.k);
+#pragma unroll
+      for (const CUtensorMap& map : p.x_by_width) cuda::prefetch_map(map);
+    });
+  }
+  cuda::synchronize_after_init(p.cluster.size());
+
+  if (warp >= S::kConsumerWarps) {
+    if constexpr (S::kMovesRegisters) cuda::shrink_registers<S::kProducerRegisters>();
+    if (warp == S::kConsumerWarps) {
+      produce_adaptively(cta, p.x_by_width);
+    } else if (warp == S::kConsumerWarps + 1) {
+      with_scheduler<S>(p, cta.place(), [&](auto scheduler) { schedule(cta, scheduler); });
+    }
+  } else {
+    if constexpr (S::kMovesRegisters) cuda::grow_registers<S::kConsumerRegisters>();
+    AdaptiveConsumer<S>(cta, warp).run();
+  }
+}
+
+struct AdaptiveKernels {
+  static constexpr bool kAdaptive = true;
+
+  template <class S>
+  static const void* of() {
+    return reinterpret_cast<void*>(adaptive_kernel<S>);
+  }
+};
+
+template <class Weights, int kGroupsize>
+const void* adaptive_instance(int tile, bool zero_points) {
+  return instance<AdaptiveKernels, Weights, kGroupsize>(tile, zero_points);
+}
+
+}  // namespace paddle_tune::gemm::mixed_input

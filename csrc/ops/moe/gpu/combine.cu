@@ -1,0 +1,90 @@
+// A thread adds up 16 bytes of each of a token's rows, kChoices rows at a time. Where a token has
+// few choices, it takes several such pieces, to have as many loads in flight.
+#include "core/integer.h"
+#include "cuda/convert.cuh"
+#include "cuda/launch.h"
+#include "ops/moe/steps.h"
+
+namespace paddle_tune::moe {
+namespace {
+
+constexpr int kThreads = 128;
+constexpr int kPieceValues = 8;
+
+struct Params : Combine {
+  unsigned token_ctas;
+};
+
+__device__ __forceinline__ float weight_of(const Combine& c, int choice) {
+  if (c.weight_dtype == DType::kFloat32)
+    return __ldcg(static_cast<const float*>(c.weights) + choice);
+  return cuda::unpack_pair(__ldcg(static_cast<const uint16_t*>(c.weights) + choice), c.weight_dtype)
+      .x;
+}
+
+template <int kChoices, int kPieces>
+__global__ void __launch_bounds__(kThreads) combine_kernel(const __grid_constant__ Params c) {
+  __shared__ int rows[kLargestTopK];
+  __shared__ float weights[kLargestTopK];
+  const int token = blockIdx.x / c.token_ctas, pieces = c.hidden / kPieceValues;
+  const int first_piece = blockIdx.x % c.token_ctas * kPieces * kThreads + threadIdx.x;
+  // Both were written before the GEMM that may still be running began.
+  if (const int j = threadIdx.x; j < kLargestTopK) {
+    const int choice = token * c.top_k + min(j, c.top_k - 1);
+    const int row = cuda::load_past_l1(c.rows + choice);
+    const float weight = weight_of(c, choice);
+    rows[j] = j < c.top_k ? row : -1;
+    weights[j] = rows[j] >= 0 ? weight : 0;
+  }
+  __syncthreads();
+  cuda::wait_for_previous_kernel();
+  cuda::let_next_kernel_start();
+
+  float2 sums[kPieces][kPieceValues / 2] = {};
+  for (int first = 0; first < c.top_k; first += kChoices) {
+    uint4 bits[kChoices][kPieces] = {};
+#pragma unroll
+    for (int i = 0; i < kChoices * kPieces; ++i) {
+      const int row = rows[first + i / kPieces], piece = first_piece + i % kPieces * kThreads;
+      if (row >= 0 && piece < pieces) {
+        bits[i / kPieces][i % kPieces] =
+            __ldcs(static_cast<const uint4*>(c.values) + int64_t{row} * pieces + piece);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kChoices * kPieces; ++i) {
+      const float weight = weights[first + i / kPieces];
+      const auto* words = reinterpret_cast<const uint32_t*>(&bits[i / kPieces][i % kPieces]);
+#pragma unroll
+      for (int pair = 0; pair < kPieceValues / 2; ++pair) {
+        const float2 values = cuda::unpack_pair(words[pair], DType::kBFloat16);
+        float2& sum = sums[i % kPieces][pair];
+        sum = {fmaf(weight, values.x, sum.x), fmaf(weight, values.y, sum.y)};
+      }
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < kPieces; ++i) {
+    const int piece = first_piece + i * kThreads;
+    const auto word = [&](int pair) {
+      return cuda::pack_pair(sums[i][pair].x, sums[i][pair].y, c.dtype);
+    };
+    if (piece < pieces) {
+      static_cast<uint4*>(c.out)[int64_t{token} * pieces + piece] = {word(0), word(1), word(2),
+                                                                     word(3)};
+    }
+  }
+}
+
+}  // namespace
+
+void run_on_gpu(const Combine& combine, const DeviceInfo& device, Stream stream) {
+  const bool has_few = combine.top_k <= 2;
+  const int cta_values = (has_few ? 4 : 1) * kThreads * kPieceValues;
+  const Params p{combine, static_cast<unsigned>(ceil_div(combine.hidden, cta_values))};
+  const auto kernel = has_few ? combine_kernel<2, 4> : combine_kernel<8, 1>;
+  cuda::launch_kernel(reinterpret_cast<void*>(kernel), &p,
+                      {int64_t{combine.tokens} * p.token_ctas, kThreads}, device, stream);
+}
+
+}  // namespace paddle_tune::moe

@@ -1,0 +1,162 @@
+// Sorting by counting: a choice's row is the number of choices that come before it, by expert and
+// then by place. That needs no atomics, so the order is the same on every run.
+//
+// With few choices, the CTA that quantises a token counts for it too, a warp a choice, and further
+// CTAs count each expert's end: one launch in all. With many, a CTA an expert sorts them first.
+#include <algorithm>
+
+#include "cuda/launch.h"
+#include "ops/moe/steps.h"
+#include "ops/quantize_fp8/gpu/rows.cuh"
+
+namespace paddle_tune::moe {
+namespace {
+
+using quantize_fp8::kMostRowThreads;
+using quantize_fp8::kPieceValues;
+
+constexpr int kFewChoices = 1024;
+constexpr int kCountingThreads = 256, kSortThreads = 1024;
+
+// A choice's expert; `experts` itself if it has none.
+template <class Id>
+__device__ __forceinline__ int expert_of(const Scatter& s, int choice) {
+  const Id id = static_cast<const Id*>(s.ids)[choice];
+  return id >= 0 && id < s.experts ? id : s.experts;
+}
+
+// By one warp: the choices that sort before one of this expert at this place.
+template <class Id>
+__device__ int count_before(const Scatter& s, int expert, int place) {
+  int count = 0;
+#pragma unroll 8
+  for (int choice = cuda::lane_index(); choice < s.tokens * s.top_k; choice += cuda::kWarpSize) {
+    count += expert_of<Id>(s, choice) < expert + (choice < place);
+  }
+  return __reduce_add_sync(cuda::kAllLanes, count);
+}
+
+// CTA `experts` marks the choices that have no expert.
+template <class Id>
+__global__ void __launch_bounds__(kSortThreads) sort_kernel(const __grid_constant__ Scatter s) {
+  constexpr int kWarps = kSortThreads / cuda::kWarpSize;
+  __shared__ int warp_lower[kWarps], warp_own[kWarps];
+  const int expert = blockIdx.x, warp = cuda::warp_index(), lane = cuda::lane_index();
+  const int choices = s.tokens * s.top_k,
+            share = round_up(ceil_div(choices, kWarps), cuda::kWarpSize);
+  const int begin = warp * share, end = min(choices, begin + share);
+  cuda::wait_for_previous_kernel();
+  cuda::let_next_kernel_start();
+  int lower = 0, own = 0;
+#pragma unroll 8
+  for (int choice = begin + lane; choice < end; choice += cuda::kWarpSize) {
+    const int other = expert_of<Id>(s, choice);
+    lower += other < expert;
+    own += other == expert;
+  }
+  lower = __reduce_add_sync(cuda::kAllLanes, lower);
+  own = __reduce_add_sync(cuda::kAllLanes, own);
+  if (lane == 0) warp_lower[warp] = lower, warp_own[warp] = own;
+  __syncthreads();
+  int row =
+      __reduce_add_sync(cuda::kAllLanes, warp_lower[lane] + (lane < warp ? warp_own[lane] : 0));
+  if (threadIdx.x == kSortThreads - 1 && expert < s.experts) s.ends[expert] = row + own;
+  if (own == 0) return;
+  constexpr int kBatch = 8;  // Loads in flight.
+  for (int first = begin + lane; first - lane < end; first += kBatch * cuda::kWarpSize) {
+    bool is_own[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const int choice = first + i * cuda::kWarpSize;
+      is_own[i] = (expert_of<Id>(s, min(choice, end - 1)) == expert) & (choice < end);
+    }
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const unsigned lanes = __ballot_sync(cuda::kAllLanes, is_own[i]);
+      if (is_own[i]) {
+        s.rows[first + i * cuda::kWarpSize] =
+            expert < s.experts ? row + __popc(lanes & ((1u << lane) - 1)) : -1;
+      }
+      row += __popc(lanes);
+    }
+  }
+}
+
+template <DType kDType, class Id>
+struct Token {
+  const Scatter& s;
+  int* rows;  // Of its choices, in shared memory.
+  int pieces;
+  static constexpr bool is_real = true;
+
+  __device__ auto load(int at) const {
+    return quantize_fp8::Piece<kDType>::at(s.x, int64_t{blockIdx.x} * pieces + at);
+  }
+
+  __device__ void prepare() const {
+    const int first = blockIdx.x * s.top_k;
+    if (s.tokens * s.top_k > kFewChoices) {
+      for (int j = threadIdx.x; j < s.top_k; j += blockDim.x) rows[j] = s.rows[first + j];
+      return;
+    }
+    for (int j = cuda::warp_index(); j < s.top_k; j += blockDim.x / cuda::kWarpSize) {
+      const int expert = expert_of<Id>(s, first + j), row = count_before<Id>(s, expert, first + j);
+      if (cuda::lane_index() == 0) rows[j] = s.rows[first + j] = expert < s.experts ? row : -1;
+    }
+  }
+
+  __device__ void store(int at, uint4 bytes) const {
+    for (int j = 0; j < s.top_k; ++j) {
+      if (rows[j] >= 0) static_cast<uint4*>(s.out)[int64_t{rows[j]} * pieces + at] = bytes;
+    }
+  }
+
+  __device__ void store_scale(int index, float scale) const {
+    const int64_t row_scales = s.groupsize ? ceil_div(pieces, quantize_fp8::kGroupLanes) : 1;
+    for (int j = 0; j < s.top_k; ++j) {
+      if (rows[j] >= 0) s.scales[rows[j] * row_scales + index] = scale;
+    }
+  }
+};
+
+template <DType kDType, class Id>
+__global__ void __launch_bounds__(kMostRowThreads, 1)
+    scatter_kernel(const __grid_constant__ Scatter s) {
+  __shared__ int rows[kLargestTopK];
+  cuda::wait_for_previous_kernel();
+  cuda::let_next_kernel_start();
+  if (blockIdx.x < s.tokens) {
+    return quantize_fp8::quantize_row(Token<kDType, Id>{s, rows, s.hidden / kPieceValues},
+                                      s.groupsize, threadIdx.x, blockDim.x);
+  }
+  const int expert = (blockIdx.x - s.tokens) * (blockDim.x / cuda::kWarpSize) + cuda::warp_index();
+  if (expert >= s.experts) return;
+  const int end = count_before<Id>(s, expert + 1, 0);
+  if (cuda::lane_index() == 0) s.ends[expert] = end;
+}
+
+template <class Id>
+void launch(const Scatter& s, const DeviceInfo& device, Stream stream) {
+  const bool has_few = s.tokens * s.top_k <= kFewChoices;
+  if (!has_few) {
+    cuda::launch_kernel(reinterpret_cast<void*>(sort_kernel<Id>), &s, {s.experts + 1, kSortThreads},
+                        device, stream);
+  }
+  const int threads =
+      std::max(quantize_fp8::row_threads(s.tokens, s.hidden, kMostRowThreads, device),
+               has_few ? kCountingThreads : cuda::kWarpSize);
+  const int counting_ctas = has_few ? ceil_div(s.experts, threads / cuda::kWarpSize) : 0;
+  const auto kernel = s.dtype == DType::kFloat16 ? scatter_kernel<DType::kFloat16, Id>
+                                                 : scatter_kernel<DType::kBFloat16, Id>;
+  cuda::launch_kernel(reinterpret_cast<void*>(kernel), &s, {s.tokens + counting_ctas, threads},
+                      device, stream);
+}
+
+}  // namespace
+
+void run_on_gpu(const Scatter& scatter, const DeviceInfo& device, Stream stream) {
+  if (scatter.id_dtype == DType::kInt64) return launch<int64_t>(scatter, device, stream);
+  launch<int32_t>(scatter, device, stream);
+}
+
+}  // namespace paddle_tune::moe

@@ -1,0 +1,128 @@
+// Quantises rows to e4m3. A thread takes a piece of 16 values at a time. Per scale group, eight
+// lanes share a scale. Per token, the row's threads do, and hold two pieces each in registers.
+#pragma once
+
+#include <cuda_fp8.h>
+
+#include "core/integer.h"
+#include "cuda/convert.cuh"
+#include "ops/quantize_fp8/problem.h"
+
+namespace paddle_tune::quantize_fp8 {
+
+constexpr int kPieceValues = 16;
+constexpr int kGroupLanes = 128 / kPieceValues;
+constexpr int kMostRowThreads = 1024;
+
+template <DType kDType>
+struct Piece {
+  static constexpr int kLoads = kPieceValues * size_of(kDType) / sizeof(uint4);
+  uint4 bits[kLoads] = {};
+
+  __device__ static Piece at(const void* data, int64_t index) {
+    Piece piece;
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i)
+      piece.bits[i] = static_cast<const uint4*>(data)[index * kLoads + i];
+    return piece;
+  }
+
+  __device__ float2 pair(int i) const {
+    if constexpr (kDType == DType::kFloat32) return reinterpret_cast<const float2*>(bits)[i];
+    return cuda::unpack_pair(reinterpret_cast<const uint32_t*>(bits)[i], kDType);
+  }
+
+  __device__ float absmax() const {
+    float largest = 0;
+#pragma unroll
+    for (int i = 0; i < kPieceValues / 2; ++i) {
+      largest = fmaxf(largest, fmaxf(fabsf(pair(i).x), fabsf(pair(i).y)));
+    }
+    return largest;
+  }
+
+  __device__ uint4 to_e4m3(float inverse_scale) const {
+    uint32_t words[4] = {};
+#pragma unroll
+    for (int i = 0; i < kPieceValues / 2; ++i) {
+      const float2 scaled = {pair(i).x * inverse_scale, pair(i).y * inverse_scale};
+      words[i / 2] |= uint32_t{__nv_cvt_float2_to_fp8x2(scaled, __NV_SATFINITE, __NV_E4M3)}
+                      << i % 2 * 16;
+    }
+    return {words[0], words[1], words[2], words[3]};
+  }
+};
+
+__device__ __forceinline__ float scale_of(float absmax) {
+  return fmaxf(absmax, kSmallestAbsmax) / kLargestE4M3;
+}
+
+__device__ __forceinline__ float largest_among(int lanes, float value) {
+#pragma unroll
+  for (int step = 1; step < cuda::kWarpSize; step *= 2) {
+    if (step < lanes) value = fmaxf(value, __shfl_xor_sync(cuda::kAllLanes, value, step));
+  }
+  return value;
+}
+
+// The threads that a row of K values gets: 8, 16 or whole warps. Few rows are a matter of latency,
+// so their threads take one piece each.
+inline int row_threads(int64_t rows, int64_t k, int most, const DeviceInfo& device) {
+  const int64_t pieces = k / kPieceValues;
+  const int64_t wanted = rows * pieces <= 512 * device.processors ? pieces : ceil_div(pieces, 2);
+  if (wanted <= 16) return wanted <= 8 ? 8 : 16;
+  return std::min<int64_t>(round_up(wanted, cuda::kWarpSize), most);
+}
+
+// By all threads of a CTA; `thread` is one of the row's `threads`. A Row has:
+//   int pieces; bool is_real;         one that is not real is neither read nor written
+//   Piece load(int at);
+//   void prepare();                   runs while the first loads are in flight, before a barrier
+//   void store(int at, uint4 bytes), store_scale(int index, float scale);
+template <class Row>
+__device__ __forceinline__ void quantize_row(const Row& row, bool per_group, int thread,
+                                             int threads) {
+  __shared__ float warp_largest[kMostRowThreads / cuda::kWarpSize];
+  const int pieces = row.is_real ? row.pieces : 0;
+  const auto load = [&](int at) { return at < pieces ? row.load(at) : decltype(row.load(at)){}; };
+  const decltype(load(0)) kept[2] = {load(thread), load(thread + threads)};
+  row.prepare();
+  if (per_group) {
+    __syncthreads();
+    const auto finish = [&](int at, const auto& piece) {
+      const float scale = scale_of(largest_among(kGroupLanes, piece.absmax()));
+      if (at >= pieces) return;
+      row.store(at, piece.to_e4m3(1 / scale));
+      if (at % kGroupLanes == 0) row.store_scale(at / kGroupLanes, scale);
+    };
+    finish(thread, kept[0]);
+    finish(thread + threads, kept[1]);
+    for (int at = thread + 2 * threads; at - thread < row.pieces; at += threads)
+      finish(at, load(at));
+    return;
+  }
+  float largest = fmaxf(kept[0].absmax(), kept[1].absmax());
+  for (int at = thread + 2 * threads; at < pieces; at += threads) {
+    largest = fmaxf(largest, row.load(at).absmax());
+  }
+  largest = largest_among(threads, largest);
+  const int lane = threadIdx.x % cuda::kWarpSize;
+  if (lane == 0) warp_largest[threadIdx.x / cuda::kWarpSize] = largest;
+  __syncthreads();
+  if (threads > cuda::kWarpSize) {
+    const int first_warp = (threadIdx.x - thread) / cuda::kWarpSize;
+    largest = lane < threads / cuda::kWarpSize ? warp_largest[first_warp + lane] : 0;
+    largest = largest_among(cuda::kWarpSize, largest);
+  }
+  const float scale = scale_of(largest), inverse = 1 / scale;
+  if (thread == 0 && row.is_real) row.store_scale(0, scale);
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    if (thread + i * threads < pieces) row.store(thread + i * threads, kept[i].to_e4m3(inverse));
+  }
+  for (int at = thread + 2 * threads; at < pieces; at += threads) {
+    row.store(at, row.load(at).to_e4m3(inverse));
+  }
+}
+
+}  // namespace paddle_tune::quantize_fp8
