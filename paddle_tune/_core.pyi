@@ -95,6 +95,7 @@ class DeviceInfo(TypedDict):
     memory_bytes: int
     clock_hz: float
     memory_bytes_per_second: float
+    tensor_rate: float  # As a share of its generation's. A description may leave it out.
 
 class BuildInfo(TypedDict):
     cuda: str | None
@@ -118,6 +119,9 @@ def build_info() -> BuildInfo: ...
 _Device: TypeAlias = int | DeviceInfo
 
 def bucket(m: int) -> int: ...
+def slices(m: int) -> list[int]:
+    """The last M of each slice of M's bucket. An untuned call chooses for its slice."""
+
 def fp8int4_op(groupsize: int = -1, zero_points: bool = False, fast_accum: bool = False) -> str: ...
 def fp8_block_op(layout: str, groups: int = 1) -> str: ...
 def fp8_block_m(layout: str, rows: int, groups: int = 1, expected_m: int = 0) -> int:
@@ -137,6 +141,17 @@ def candidates(op: str, m: int, n: int, k: int, device: _Device) -> list[tuple[s
     """Configs with their predicted microseconds at M's rung, best first."""
 
 def heuristic(op: str, m: int, n: int, k: int, device: _Device) -> str: ...
+def ranking(op: str, m: int, n: int, k: int, device: _Device) -> list[tuple[str, float]]:
+    """As `candidates`, but for M's own slice."""
+
+def untuned_config(op: str, m: int, n: int, k: int, device: _Device) -> str:
+    """The first of `ranking`, which a call with no entry runs."""
+
+def predictions(
+    op: str, m: int, n: int, k: int, device: _Device, configs: Sequence[str]
+) -> list[float]:
+    """The predicted microseconds of usable configs, at this very M."""
+
 def last_rung(op: str, m: int, n: int, k: int, device: _Device) -> int:
     """Where the op's ladder ends. A cell past it that has no entry takes the highest one below."""
 
@@ -182,7 +197,7 @@ def set_table(entries: Iterable[tuple[str, str, str]]) -> None:
 
 def add_entries(entries: Iterable[tuple[str, str, str]]) -> None: ...
 def table_config(op: str, m: int, n: int, k: int, device: int) -> str | None:
-    """The table's entry for the cell, if this device can use it. Counts nothing."""
+    """The table's config for this very M, if this device can use its entry. Counts nothing."""
 
 def set_strict(strict: bool) -> None: ...
 def stop_at_miss(

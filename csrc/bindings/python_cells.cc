@@ -36,6 +36,7 @@ py::dict describe_device(int device) {
   py::dict facts;
   for_each_fact(device_info(device),
                 [&](const char* name, const auto& fact) { facts[name] = fact; });
+  facts["tensor_rate"] = device_info(device).tensor_rate;
   return facts;
 }
 
@@ -73,7 +74,7 @@ Reason why_refused(const Attempt& attempt) {
 Reason why_unusable(const SearchSpace& space, py::str config) {
   // Text from a file can hold lone surrogates.
   const auto text = config.attr("encode")("utf-8", "replace").cast<std::string>();
-  return why_refused([&] { space.usable_config(text); });
+  return why_refused([&] { space.usable_entry(text); });
 }
 
 size_t workspace_bytes(const SearchSpace& space, std::string_view config) {
@@ -83,12 +84,21 @@ size_t workspace_bytes(const SearchSpace& space, std::string_view config) {
 std::optional<std::string> table_config(const SearchSpace& space) {
   const table::Lookup lookup = table::look_up(space);
   if (lookup.finding != table::Finding::kUsable) return std::nullopt;
-  return format_config(lookup.config);
+  return format_config(config_at(lookup.ranges, space.cell().m));
 }
 
 Reason why_unsupported(std::string op, int64_t n, int64_t k, py::handle device) {
   const DeviceInfo info = device.is_none() ? device_info(kCpu) : device_of(device);
   return why_refused([&] { SearchSpace::of({std::move(op), 1, n, k}, info); });
+}
+
+std::vector<int64_t> slices(int64_t m) {
+  std::vector<int64_t> ends;
+  for (int64_t end = 0; end < bucket(m);) {
+    end = slice(end + 1);
+    if (bucket(end) == bucket(m)) ends.push_back(end);
+  }
+  return ends;
 }
 
 py::tuple config_parts(std::string_view text) {
@@ -116,6 +126,12 @@ DeviceInfo device_of(py::handle device) {
       fail("the device's description lacks a valid ", name);
     }
   });
+  const py::object rate = device.attr("get")("tensor_rate");  // Older logs lack it.
+  try {
+    info.tensor_rate = rate.is_none() ? nominal_tensor_rate(info.name) : rate.cast<double>();
+  } catch (const py::cast_error&) {
+    fail("the device's description lacks a valid tensor_rate");
+  }
   // A log may say anything. Within these limits, no plan or cost overflows.
   const auto check = [&](const char* name, double fact, double least, double most) {
     if (fact >= least && fact <= most) return;
@@ -128,6 +144,7 @@ DeviceInfo device_of(py::handle device) {
   check("l2_bytes", info.l2_bytes, 0, 1e12);
   check("clock_hz", info.clock_hz, 1e6, 1e11);
   check("memory_bytes_per_second", info.memory_bytes_per_second, 1e8, 1e16);
+  check("tensor_rate", info.tensor_rate, 1e-3, 1e3);
   info.index = info.compute_capability ? 0 : kCpu;
   return info;
 }
@@ -151,13 +168,14 @@ void bind_cells(py::module_& module) {
       "device"_a, "stream"_a);
 
   module.def("bucket", &bucket, "m"_a);
+  module.def("slices", &slices, "m"_a);
   for (const KeyFormat* format : KeyFormat::all()) define_key_printer(module, *format);
   module.def("fp8_block_m", &fp8_block::looked_up_m, "layout"_a, "rows"_a, "groups"_a = 1,
              "expected_m"_a = 0);
 
   module.def("why_unsupported", &why_unsupported, "op"_a, "n"_a, "k"_a, "device"_a = py::none());
   module.def("parse_config", &config_parts, "config"_a);
-  define_query(module, "table_config", Rows::kRung, &table_config);
+  define_query(module, "table_config", Rows::kExact, &table_config);
   define_query(
       module, "last_rung", Rows::kRung,
       +[](const SearchSpace& space) { return space.last_rung(); });

@@ -24,6 +24,13 @@ std::vector<std::pair<std::string, double>> candidates(const SearchSpace& space)
 
 std::string best_guess(const SearchSpace& space) { return candidates(space).front().first; }
 
+std::vector<double> predictions(const SearchSpace& space, std::vector<std::string> texts) {
+  refresh_heuristic();
+  std::vector<Config> configs;
+  for (const std::string& text : texts) configs.push_back(space.usable_config(text));
+  return heuristic::predict(space, configs);
+}
+
 py::tuple cost_terms(const SearchSpace& space, std::string_view config) {
   const Cost cost = space.cost(space.usable_config(config));
   return py::make_tuple(cost.compute, cost.memory, cost.cache, cost.overhead, cost.total());
@@ -50,6 +57,9 @@ void bind_heuristic(py::module_& module) {
   using namespace py::literals;
   define_query(module, "candidates", Rows::kRung, &candidates);
   define_query(module, "heuristic", Rows::kRung, &best_guess);
+  define_query(module, "ranking", Rows::kSlice, &candidates);
+  define_query(module, "untuned_config", Rows::kSlice, &best_guess);
+  define_query(module, "predictions", Rows::kExact, &predictions, "configs"_a);
 
   py::class_<Model, std::shared_ptr<Model>>(module, "Model", py::is_final())
       .def(py::init<std::unordered_map<std::string, Model::Logs>, std::vector<std::string>,

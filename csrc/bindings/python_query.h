@@ -10,7 +10,7 @@ namespace paddle_tune {
 // From an index, or from what _core.device_info gave on any machine.
 DeviceInfo device_of(pybind11::handle device);
 
-enum class Rows { kExact, kRung };
+enum class Rows { kExact, kSlice, kRung };
 
 // Defines name(op, m, n, k, device, ...) as a question about that cell's search space.
 template <class Answer, class... Rest, class... Names>
@@ -23,8 +23,10 @@ void define_query(pybind11::module_& module, const char* name, Rows rows,
                     Rest... rest) {
         const DeviceInfo info = device_of(device);
         // An empty call launches nothing, so the first rung's answer is as good as any.
-        const Cell cell{std::move(op), m == 0 || (m > 0 && rows == Rows::kRung) ? bucket(m) : m, n,
-                        k};
+        if (m == 0 || (m > 0 && rows != Rows::kExact)) {
+          m = rows == Rows::kSlice ? slice(m) : bucket(m);
+        }
+        const Cell cell{std::move(op), m, n, k};
         return query(*SearchSpace::of(cell, info), rest...);
       },
       "op"_a, "m"_a, "n"_a, "k"_a, "device"_a, rest_names...);

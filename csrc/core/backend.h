@@ -7,24 +7,10 @@
 #include <vector>
 
 #include "core/config.h"
+#include "core/cost.h"
 #include "core/device.h"
 
 namespace paddle_tune {
-
-// A call's predicted time by cause, in microseconds.
-struct Cost {
-  double compute = 0;   // The busiest processor's main loops.
-  double memory = 0;    // Device-memory traffic at the card's bandwidth.
-  double cache = 0;     // Traffic from L2 to the processors.
-  double overhead = 0;  // Launch, pipeline fill, reduction and epilogues.
-
-  // The first three overlap, but never perfectly.
-  double total() const {
-    const double longest =
-        compute > memory ? (compute > cache ? compute : cache) : (memory > cache ? memory : cache);
-    return longest + 0.1 * (compute + memory + cache - longest) + overhead;
-  }
-};
 
 // Args holds a Problem named `problem` and the call's checked pointers.
 template <class Problem, class Args>

@@ -19,6 +19,15 @@ inline int64_t bucket(int64_t m) {
   return *std::lower_bound(kLadder.begin(), kLadder.end() - 1, m);
 }
 
+// The last M of M's slice of its bucket. Tiles end where slices do, so one config serves a slice.
+// At large M a step is small, and wider slices keep their number under 600.
+inline int64_t slice(int64_t m) {
+  const int64_t rung = bucket(m);
+  if (m >= rung) return rung;
+  const int64_t rows = m <= 256 ? 8 : m <= 4096 ? 16 : m <= 8192 ? 32 : 128;
+  return std::min(rung, std::max<int64_t>((m + rows - 1) / rows * rows, 1));
+}
+
 struct Cell {
   std::string op;
   int64_t m = 0, n = 0, k = 0;

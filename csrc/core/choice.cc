@@ -28,7 +28,7 @@ void report_miss(const SearchSpace& space, const table::Lookup& lookup) {
 
 size_t Choices::Hash::operator()(const ChoiceKey& key) const {
   uint64_t hash = 0;
-  for (const int64_t part : {key.variant, key.rung, key.n, key.k, key.device}) {
+  for (const int64_t part : {key.variant, key.slice, key.n, key.k, key.device}) {
     hash = (hash ^ (hash >> 32) ^ part) * 0x9e3779b97f4a7c15u;
   }
   return hash;
@@ -46,13 +46,13 @@ std::shared_ptr<const Choice> Choices::make(const ChoiceKey& key, const SearchSp
   choice->epoch = current_epoch;  // Read first, so that a load that races with us voids the choice.
   table::Lookup lookup = table::look_up(space);
   if (lookup.finding == table::Finding::kUsable) {
-    choice->config = std::move(lookup.config);
+    choice->ranges = std::move(lookup.ranges);
   } else if (stop_at_miss) {
     stop_at_miss->cell = space.cell();
     stop_at_miss->device = space.device().index;
     fail<UntunedError>(lookup.reason);
   } else {
-    choice->config = heuristic::rank(space).front().config;
+    choice->ranges = one_range(heuristic::rank(space).front().config);
     choice->why_missed = lookup.reason;
     report_miss(space, lookup);
   }

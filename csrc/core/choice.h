@@ -1,4 +1,5 @@
-// Which config a call runs: the table's entry, or else the heuristic's. Worked out once a cell.
+// Which config a call runs: the table's entry, or else the heuristic's. Worked out once a slice
+// of M, which bounds their number.
 #pragma once
 
 #include <cstdint>
@@ -12,17 +13,17 @@
 namespace paddle_tune {
 
 struct Choice {
-  Config config;
+  Ranges ranges;
   std::string why_missed;  // Empty for a hit.
   uint64_t epoch = 0;      // A choice lapses when forget_choices() moves the epoch on.
 };
 
 // A cell and device as plain numbers, so that a call builds no string.
 struct ChoiceKey {
-  int64_t variant, rung, n, k, device;
+  int64_t variant, slice, n, k, device;
 
   bool operator==(const ChoiceKey& other) const {
-    return variant == other.variant && rung == other.rung && n == other.n && k == other.k &&
+    return variant == other.variant && slice == other.slice && n == other.n && k == other.k &&
            device == other.device;
   }
 };

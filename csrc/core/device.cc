@@ -81,6 +81,7 @@ DeviceInfo read_gpu(int device) {
   info.clock_hz = hertz(cudaDevAttrClockRate);
   // Two transfers a clock.
   info.memory_bytes_per_second = 2 * hertz(cudaDevAttrMemoryClockRate) * facts.memoryBusWidth / 8;
+  info.tensor_rate = nominal_tensor_rate(info.name);
   return info;
 }
 
@@ -91,6 +92,12 @@ DeviceInfo read_gpu(int) { fail<Error>(why_no_gpu()); }
 #endif
 
 }  // namespace
+
+double nominal_tensor_rate(const std::string& name) {
+  const size_t at = name.find("H20");
+  const bool is_h20 = at != name.npos && !std::isdigit(static_cast<unsigned char>(name[at + 3]));
+  return is_h20 ? 0.25 : 1;
+}
 
 const DeviceInfo& device_info(int device) {
   if (device == kCpu) {

@@ -22,7 +22,11 @@ struct DeviceInfo {
   int64_t memory_bytes = 0;
   double clock_hz = 0;
   double memory_bytes_per_second = 0;  // The memory bus's peak.
+  double tensor_rate = 1;  // Of a multiprocessor's tensor cores, as a share of its generation's.
 };
+
+// The tensor_rate that the card of this name is sold with.
+double nominal_tensor_rate(const std::string& name);
 
 // Read once a device, and safe inside a graph capture.
 const DeviceInfo& device_info(int device);

@@ -45,13 +45,14 @@ class Dispatcher {
           stream_(options.stream),
           choice_(options.config.empty() ? choose(problem, device_)
                                          : force(options.config, problem, device_)),
-          family_(*family_of(choice_->config)),
-          part_(workspace_.reserve(family_.workspace_bytes(choice_->config, problem))) {
+          config_(config_at(choice_->ranges, problem.m)),
+          family_(*family_of(config_)),
+          part_(workspace_.reserve(family_.workspace_bytes(config_, problem))) {
       if (!shared) workspace();
     }
 
     void* workspace() const { return workspace_.data(part_); }
-    void launch(const Args& args) const { family_.launch(choice_->config, args, device_, stream_); }
+    void launch(const Args& args) const { family_.launch(config_, args, device_, stream_); }
 
    private:
     const DeviceInfo& device_;
@@ -59,6 +60,7 @@ class Dispatcher {
     Workspace& workspace_;
     Stream stream_;
     std::shared_ptr<const Choice> choice_;
+    const Config& config_;
     const Family& family_;
     Workspace::Part part_;
   };
@@ -100,6 +102,7 @@ class Dispatcher {
     }
 
     std::vector<Config> candidates() const override {
+      const PruningFor pruning(device());
       std::vector<Config> all;
       for (const Family* family : Op::families()) {
         if (!family->runs_on(device())) continue;
@@ -117,7 +120,7 @@ class Dispatcher {
     }
 
     Cost cost(const Config& config) const override {
-      return family_of(config)->cost(config, problem_, device());
+      return family_of(config)->cost(config, problem_, device()).on(device());
     }
 
     size_t workspace_bytes(const Config& config) const override {
@@ -137,7 +140,7 @@ class Dispatcher {
 
   static std::shared_ptr<const Choice> choose(Problem problem, const DeviceInfo& device) {
     static Choices choices;
-    problem.m = bucket(problem.m);
+    problem.m = slice(problem.m);
     const ChoiceKey key{keys().id(problem), problem.m, problem.n, problem.k, device.index};
     std::shared_ptr<const Choice> choice = choices.find(key);
     if (!choice) choice = choices.make(key, Space(problem, device));
@@ -148,7 +151,7 @@ class Dispatcher {
   static std::shared_ptr<const Choice> force(std::string_view text, const Problem& problem,
                                              const DeviceInfo& device) {
     auto choice = std::make_shared<Choice>();
-    choice->config = Space(problem, device).usable_config(text);
+    choice->ranges = one_range(Space(problem, device).usable_config(text));
     return choice;
   }
 };

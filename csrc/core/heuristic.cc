@@ -23,13 +23,21 @@ void set_models(Models models) {
   loaded.swap(models);
 }
 
-std::vector<Prediction> rank(const SearchSpace& space) {
+std::vector<double> predict(const SearchSpace& space, const std::vector<Config>& configs) {
   const std::shared_ptr<const Model> model = model_for(space);
+  std::vector<double> microseconds;
+  for (const Config& config : configs) {
+    microseconds.push_back(model ? model->microseconds(space, config) : space.cost(config).total());
+  }
+  return microseconds;
+}
+
+std::vector<Prediction> rank(const SearchSpace& space) {
+  std::vector<Config> configs = space.candidates();
+  const std::vector<double> microseconds = predict(space, configs);
   std::vector<Prediction> ranked;
-  for (Config& config : space.candidates()) {
-    const double microseconds =
-        model ? model->microseconds(space, config) : space.cost(config).total();
-    ranked.push_back({std::move(config), microseconds});
+  for (size_t at = 0; at < configs.size(); ++at) {
+    ranked.push_back({std::move(configs[at]), microseconds[at]});
   }
   if (ranked.empty()) {
     fail("this build has no kernel for ", space.cell().key(), " on ", space.device().name);

@@ -21,6 +21,9 @@ struct Prediction {
 // device's compute capability, or else by Cost::total.
 std::vector<Prediction> rank(const SearchSpace& space);
 
+// The same for usable configs that need not be candidates.
+std::vector<double> predict(const SearchSpace& space, const std::vector<Config>& configs);
+
 using Models = std::map<std::pair<std::string, int>, std::shared_ptr<Model>>;
 void set_models(Models models);  // Thread-safe.
 

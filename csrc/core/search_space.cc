@@ -29,12 +29,22 @@ std::unique_ptr<SearchSpace> SearchSpace::of(const Cell& cell, const DeviceInfo&
 
 Config SearchSpace::usable_config(std::string_view text) const {
   Config config = parse_config(text);
+  check_usable(config);
+  return config;
+}
+
+Ranges SearchSpace::usable_entry(std::string_view text) const {
+  Ranges ranges = parse_entry(text);
+  for (const Range& range : ranges) check_usable(range.config);
+  return ranges;
+}
+
+void SearchSpace::check_usable(const Config& config) const {
   const std::string reason = why_unusable(config);
   if (!reason.empty()) {
     fail("config '", format_config(config), "' cannot run ", cell_.key(), " on ", device_.name,
          ": ", reason);
   }
-  return config;
 }
 
 }  // namespace paddle_tune

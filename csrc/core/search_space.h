@@ -8,6 +8,7 @@
 
 #include "core/backend.h"
 #include "core/cell.h"
+#include "core/entry.h"
 
 namespace paddle_tune {
 
@@ -41,11 +42,15 @@ class SearchSpace {
 
   // Throws a ValueError unless the text is a config that can run here.
   Config usable_config(std::string_view text) const;
+  // Likewise for an entry, all of whose configs must.
+  Ranges usable_entry(std::string_view text) const;
 
  protected:
   SearchSpace(Cell cell, const DeviceInfo& device) : cell_(std::move(cell)), device_(device) {}
 
  private:
+  void check_usable(const Config& config) const;
+
   Cell cell_;
   const DeviceInfo& device_;
 };

@@ -52,7 +52,7 @@ Lookup look_up_key(const std::string& key, const SearchSpace& space) {
       continue;
     }
     try {
-      return {Finding::kUsable, space.usable_config(line.config), ""};
+      return {Finding::kUsable, space.usable_entry(line.config), ""};
     } catch (const ValueError& error) {
       return {Finding::kUnusable, {}, concat("the entry ", key, " is unusable: ", error.what())};
     }
@@ -90,13 +90,14 @@ size_t size() {
 
 Lookup look_up(const SearchSpace& space) {
   Cell cell = space.cell();
+  cell.m = bucket(cell.m);
   const Lookup own = look_up_key(cell.key(), space);
   const bool has_entry = own.finding == Finding::kUsable || own.finding == Finding::kUnusable;
   if (has_entry || cell.m <= space.last_rung()) return own;
   // A GPU's low rungs are tuned for decode. The CPU's ladder ends wherever calls get slow.
   const int64_t lowest = space.device().index == kCpu ? 1 : space.last_rung();
   for (auto rung = kLadder.rbegin(); rung != kLadder.rend() && *rung >= lowest; ++rung) {
-    if (*rung >= space.cell().m) continue;
+    if (*rung >= bucket(space.cell().m)) continue;
     cell.m = *rung;
     Lookup lower = look_up_key(cell.key(), space);
     if (lower.finding == Finding::kUsable) return lower;

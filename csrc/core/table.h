@@ -22,7 +22,7 @@ enum class Finding { kUsable, kNoEntry, kOtherDevice, kUnusable };
 
 struct Lookup {
   Finding finding = Finding::kNoEntry;
-  Config config;       // If usable.
+  Ranges ranges;       // If usable.
   std::string reason;  // If not.
 };
 

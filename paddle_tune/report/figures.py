@@ -14,6 +14,7 @@ class Figures(NamedTuple):
     roofline_us: float | None = None
     tflops: float | None = None
     gb_per_s: float | None = None
+    bucket_speedup: float | None = None
 
 
 def figures_of(winner: Winner | None) -> Figures:
@@ -31,6 +32,7 @@ def figures_of(winner: Winner | None) -> Figures:
         roofline_seconds * 1e6,
         winner.flops / winner.us / 1e6,
         winner.bytes / winner.us / 1e3,
+        winner.bucket_speedup,
     )
     return Figures(*map(_plausible, values))
 

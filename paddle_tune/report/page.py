@@ -57,6 +57,10 @@ class _Shape:
     def speedups(self) -> list[float]:
         return [figures.speedup for _, figures in self.rows if figures.speedup]
 
+    @property
+    def bucket_speedups(self) -> list[float]:
+        return [figures.bucket_speedup for _, figures in self.rows if figures.bucket_speedup]
+
 
 def render_page(file: Results, name: str, notes: Sequence[str]) -> str:
     shapes = _group(file)
@@ -68,9 +72,12 @@ def render_page(file: Results, name: str, notes: Sequence[str]) -> str:
     summary += f"Failures: {len(file.failures) + len(file.sweep_failures)}."
     if speedups:
         summary += f" Speed-up over untuned: {_mean(speedups)} (geometric mean)."
+    if across := [speedup for shape in shapes for speedup in shape.bucket_speedups]:
+        summary += f" Across the buckets that were timed between the rungs: {_mean(across)}."
     legend = (
-        "Untuned is the heuristic's pick. The roofline is the time that the device's peak "
-        "arithmetic rate or memory bandwidth allows, whichever is longer."
+        "Untuned is the heuristic's pick. Times are at the rung, which is a bucket's last M. "
+        "The roofline is the time that the device's peak arithmetic rate or memory bandwidth "
+        "allows, whichever is longer."
     )
     texts = (summary, legend, *notes) if shapes else (summary, *notes)
     paragraphs = "".join(f"<p>{escape(text)}</p>" for text in texts)
@@ -103,12 +110,16 @@ def _group(file: Results) -> list[_Shape]:
 
 def _overview(shapes: list[_Shape]) -> str:
     return _table(
-        ("shape", "op", "device", "entries", "mean speed-up", "best speed-up", "failures"),
+        (
+            *("shape", "op", "device", "entries"),
+            *("mean speed-up", "best speed-up", "across buckets", "failures"),
+        ),
         (
             (
                 _Markup(f'<a href="#shape-{number}">{shape.n} &times; {shape.k}</a>'),
                 *(shape.op, shape.device, len(shape.rows), _mean(shape.speedups)),
                 _ratio(max(shape.speedups, default=None)),
+                _mean(shape.bucket_speedups),
                 len(shape.failures),
             )
             for number, shape in enumerate(shapes)
@@ -142,11 +153,12 @@ def _plot(shape: _Shape, title: str) -> str:
 
 def _winners(shape: _Shape) -> str:
     return _table(
-        ("M", "µs", "untuned", "speed-up", "TFLOPS", "GB/s", "winner"),
+        ("M", "µs", "untuned", "speed-up", "across bucket", "TFLOPS", "GB/s", "winner"),
         (
             (
                 *(result.cell.m, _amount(it.us), _amount(it.untuned_us), _ratio(it.speedup)),
-                *(_amount(it.tflops), _amount(it.gb_per_s), result.config),
+                *(_ratio(it.bucket_speedup), _amount(it.tflops), _amount(it.gb_per_s)),
+                _Markup(escape(result.config).replace("; ", ";<br>")),
             )
             for result, it in shape.rows
         ),

@@ -2,12 +2,13 @@
 
 import csv
 import io
-from collections.abc import Sequence
 
-from paddle_tune.report.figures import Figures, figures_of, sweep_figures_of
+from paddle_tune.report.figures import figures_of, sweep_figures_of
 from paddle_tune.store.results import Results, SweepResult
 
-_COLUMNS = ("device", "op", "m", "n", "k", "status", "config", *Figures._fields, "message")
+_CELL_COLUMNS = ("device", "op", "m", "n", "k", "status", "config")
+_FIGURE_COLUMNS = ("us", "untuned_us", "speedup", "roofline_us", "tflops", "gb_per_s")
+_COLUMNS = (*_CELL_COLUMNS, *_FIGURE_COLUMNS, "message")
 _SWEEP_COLUMNS = ("shape", "baseline_us", "over_baseline", "clock")
 _FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")  # And their full-width forms.
 
@@ -18,18 +19,24 @@ def render_csv(file: Results) -> str:
     text = io.StringIO()
     writer = csv.writer(text)
     sweeps = [*file.sweeps, *file.sweep_failures]
-    columns = (*_COLUMNS, *_SWEEP_COLUMNS) if sweeps else _COLUMNS
-    rows: list[Sequence[_Value]] = []
-    for device, cell, config, measured in file.results:
-        rows.append((device, *cell, "tuned", config, *figures_of(measured), ""))
+    columns: tuple[str, ...] = (*_COLUMNS, *_SWEEP_COLUMNS) if sweeps else _COLUMNS
+    rows = [
+        _cell_fields(device, *cell, "tuned", config) | figures_of(measured)._asdict()
+        for device, cell, config, measured in file.results
+    ]
     for it in file.failures:
         status = f"failed: {it.kind}"
-        rows.append((it.device, *it.cell, status, it.config, *Figures(), it.message))
-    rows += [[fields.get(name) for name in columns] for fields in map(_sweep_fields, sweeps)]
+        rows.append(_cell_fields(it.device, *it.cell, status, it.config) | {"message": it.message})
+    rows += map(_sweep_fields, sweeps)
+    if any(row.get("bucket_speedup") for row in rows):
+        columns += ("bucket_speedup",)
     writer.writerow(columns)
-    for row in rows:
-        writer.writerow([*map(_field, row), *[None] * (len(columns) - len(row))])
+    writer.writerows([_field(row.get(name)) for name in columns] for row in rows)
     return text.getvalue()
+
+
+def _cell_fields(*values: _Value) -> dict[str, _Value]:
+    return dict(zip(_CELL_COLUMNS, values, strict=True))
 
 
 def _sweep_fields(result: SweepResult) -> dict[str, _Value]:

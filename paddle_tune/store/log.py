@@ -38,7 +38,9 @@ class Record:
 class Timing(Record):
     us: float
     runs: int = 1
-    stage: str = "screen"  # Or "final": timed again, interleaved with the other finalists.
+    # Or "final": timed again, interleaved with the other finalists. Or "between": below the rung.
+    stage: str = "screen"
+    m: int = 0  # Of a timing between the rungs.
     predicted_us: float = 0.0  # By the heuristic, so that a replay ranks as the run did.
 
 
@@ -59,6 +61,12 @@ class Winner(Record):
     bytes: float = 0.0
     peak_flops_per_second: float = 0.0
     peak_bytes_per_second: float = 0.0
+    ranges: str = ""  # The whole entry, if it holds more than `config`.
+    bucket_speedup: float = 0.0  # Over untuned calls, across the bucket: a geometric mean.
+
+    @property
+    def entry(self) -> str:
+        return self.ranges or self.config
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

@@ -47,7 +47,7 @@ def read_results(path: StrPath, log_path: StrPath | None = None) -> Results:
         if isinstance(record, log.Failure):
             failures[identity] = record
         elif isinstance(record, log.Winner):
-            winners[identity] = record
+            winners[record.device, record.cell, record.entry] = record
             failures.pop((record.device, record.cell, ""), None)  # The cell has since been tuned.
     results = [
         Result(device, cell, config, winners.get((device, cell, config)))

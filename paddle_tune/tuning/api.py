@@ -56,7 +56,7 @@ def collect(
 
 
 def check_entries(entries: Iterable[tuple[Cell, str]], device: int) -> list[str | None]:
-    """For each config, why it is not right at both ends of its cell's bucket, or None."""
+    """For each entry, why a config of it is not right at both ends of the M it serves, or None."""
     jobs = [Job(cell, Settings(), only_check=config) for cell, config in entries]
     with closing(LocalWorker(device)) as worker:
         failures = [worker.run(job).failure for job in jobs]

@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 from paddle_tune import _core
 from paddle_tune.store.cell import Cell
 from paddle_tune.tuning import registry
+from paddle_tune.tuning.rates import Slowdown
 from paddle_tune.tuning.search import FAST, Effort, Fault, Findings, Hints
 from paddle_tune.tuning.workloads.protocol import Describe
 
@@ -29,7 +30,7 @@ class Job:
     settings: Settings
     hints: Hints = field(default_factory=Hints)
     faults: Mapping[str, Fault] = field(default_factory=dict)  # Configs to leave out.
-    only_check: str | None = None  # Check this config's output instead of searching.
+    only_check: str | None = None  # Check this entry's output instead of searching.
     one_at_a_time: bool = False
 
 
@@ -63,6 +64,7 @@ class Outcome:
     flops: float = 0
     bytes: float = 0
     notice: str | None = None
+    slowdown: Slowdown | None = None  # If the card's rates were measured.
 
 
 class Heartbeat(NamedTuple):

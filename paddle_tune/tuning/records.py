@@ -6,6 +6,7 @@ from typing import Any
 
 from paddle_tune import _core
 from paddle_tune.store import log
+from paddle_tune.store.ranges import text_of
 from paddle_tune.tuning.job import Outcome
 
 # Dense fp8 flops of one multiprocessor in one clock, by compute capability.
@@ -20,7 +21,10 @@ def records_of(outcome: Outcome) -> Iterator[log.Record]:
         "driver": machine.driver,
         "kernel_version": machine.kernel_version,
     }
-    for stage, samples in ("screen", found.screen), ("final", found.final):
+    stages = [("screen", 0, found.screen), ("final", 0, found.final)]
+    stages += [("between", m, samples) for m, samples in found.between.items()]
+    for stage, m, samples in stages:
+        predictions = found.predicted_between.get(m, found.predictions)
         for config, times in samples.items():
             yield log.Timing(
                 **common,
@@ -28,7 +32,8 @@ def records_of(outcome: Outcome) -> Iterator[log.Record]:
                 us=_brief(median(times)),
                 runs=len(times),
                 stage=stage,
-                predicted_us=_brief(found.predictions.get(config, 0)),
+                m=m,
+                predicted_us=_brief(predictions.get(config, 0)),
             )
     failures = found.faults | ({"": outcome.failure} if outcome.failure else {})
     for config, (kind, message) in failures.items():
@@ -44,12 +49,20 @@ def records_of(outcome: Outcome) -> Iterator[log.Record]:
             bytes=outcome.bytes,
             peak_flops_per_second=_peak_flops(machine.info),
             peak_bytes_per_second=machine.info["memory_bytes_per_second"],
+            ranges=text_of(found.ranges) if len(found.ranges) > 1 else "",
+            bucket_speedup=_brief(found.bucket_speedup),
         )
+
+
+def facts_of(outcome: Outcome) -> dict[str, Any]:
+    """For the log's line about the device."""
+    measured = outcome.slowdown._asdict() if outcome.slowdown else {}
+    return {**outcome.machine.info, **{f"{name}_slowdown": it for name, it in measured.items()}}
 
 
 def _peak_flops(info: "_core.DeviceInfo") -> float:
     per_clock = _FLOPS_PER_CLOCK.get(info["compute_capability"], 0)
-    return per_clock * info["processors"] * info["clock_hz"]
+    return per_clock * info["tensor_rate"] * info["processors"] * info["clock_hz"]
 
 
 def _brief(us: float) -> float:

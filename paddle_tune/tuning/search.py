@@ -6,9 +6,11 @@ that time from the probe, so the same timings always lead to the same steps.
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from statistics import median
+from dataclasses import dataclass, field, replace
+from statistics import median, pstdev
 from typing import NamedTuple, Protocol
+
+from paddle_tune.store.ranges import Range, text_of
 
 Samples = dict[str, list[float]]  # For each config, its microseconds a call in each round.
 
@@ -16,13 +18,16 @@ MOST_CALLS = 48  # In one recording.
 LONG_CALL_US = 200.0  # From here on, the gap before a recording no longer matters.
 SHORTEST_US = 1e-3  # A clock too coarse for a call must not make it free.
 NOISE = 1.01  # The heuristic's pick stays unless it is beaten by more than this.
+RECORDING_US = 150.0  # About what the host needs to record a few calls.
+REPLAY_US = 60.0  # About what emptying the cache adds to a replay.
 
 _SCREEN_CUT, _FINAL_CUT = 1.2, 1.04  # How far behind the best a config may be, and go on.
 _FINAL_RECORDING_US = 300.0
-_RECORDING_US = 150.0  # About what the host needs to record a few calls.
-_REPLAY_US = 60.0  # About what emptying the cache adds to a replay.
 _UNSEEN_BIAS = 0.9  # Hope for a config that no earlier rung has tried.
 _FIRST_RUNG_FACTOR = 3  # What the first rung of a shape learns serves all the others.
+# Timings that scatter more around their predictions show that the shortlist cannot be trusted.
+_TRUSTED_SCATTER = 0.05
+_LUCK = 4.0  # In deviations: how much better than predicted a config may then be.
 
 
 class Fault(NamedTuple):
@@ -52,10 +57,18 @@ class Effort:
     final_us: float  # The time for each half of the final.
     least_final_rounds: int  # In each half; 0 for no final.
     checks_output: bool = True
+    between_us: float = 0  # The time for the M between the rungs, for each doubling of M.
+    contenders: int = 10  # The most that are timed at one such M.
+    widens_screen: bool = False  # Past its time, if the timings belie the predictions.
+    is_brief_on_cpu: bool = True
+
+    def on_cpu(self) -> "Effort":
+        """A CPU's times have no steps, and scatter too much to judge the predictions by."""
+        return replace(self, between_us=0, widens_screen=False) if self.is_brief_on_cpu else self
 
 
-FAST = Effort(14_000, 1, 25, 4_000, 2)
-EXHAUSTIVE = Effort(math.inf, 3, 200, 20_000, 5)
+FAST = Effort(14_000, 1, 25, 4_000, 2, between_us=90_000, widens_screen=True)
+EXHAUSTIVE = Effort(math.inf, 3, 200, 20_000, 5, between_us=1_000_000, contenders=32)
 SURVEY = Effort(math.inf, 2, 150, 0, 0, checks_output=False)
 
 
@@ -65,6 +78,10 @@ class Hints:
 
     leaders: tuple[str, ...] = ()  # The best of the last rung.
     bias: Mapping[str, float] = field(default_factory=dict)  # Measured over predicted time.
+    scatter: float = 0.0  # Of the last rung's timings around their corrected predictions.
+
+    def corrected(self, predictions: Mapping[str, float]) -> dict[str, float]:
+        return {config: us * self.bias.get(config, 1.0) for config, us in predictions.items()}
 
 
 @dataclass
@@ -74,7 +91,16 @@ class Findings:
     screen: Samples = field(default_factory=dict)
     final: Samples = field(default_factory=dict)
     faults: dict[str, Fault] = field(default_factory=dict)
-    winner: str | None = None
+    winner: str | None = None  # At the rung.
+    between: dict[int, Samples] = field(default_factory=dict)  # By M.
+    predicted_between: dict[int, dict[str, float]] = field(default_factory=dict)
+    ranges: list[Range] = field(default_factory=list)
+    bucket_speedup: float = 0.0
+
+    @property
+    def entry(self) -> str | None:
+        """What to save."""
+        return text_of(self.ranges) if self.ranges else self.winner
 
     def us(self, config: str) -> float:
         """The best estimate of a config's time, or 0 if there is none."""
@@ -92,7 +118,8 @@ class Findings:
         shared = [ratios[config] / earlier.bias[config] for config in ratios.keys() & earlier.bias]
         factor = median(shared or ratios.values())
         bias = {**earlier.bias, **{config: ratio / factor for config, ratio in ratios.items()}}
-        return Hints(tuple(_ranked(self.final or self.screen)[:3]), bias)
+        leaders = tuple(_ranked(self.final or self.screen)[:3])
+        return Hints(leaders, bias, scatter(self.screen, earlier.corrected(self.predictions)))
 
 
 def search(runner: Runner, effort: Effort, hints: Hints) -> Findings:
@@ -122,9 +149,38 @@ def _screen(runner: Runner, configs: list[str], effort: Effort, hints: Hints) ->
     us = _best(probe)
     calls = _calls(us, effort.screen_recording_us, least=3)
     budget = effort.screen_us * (1 if hints.bias else _FIRST_RUNG_FACTOR)
-    affordable = budget / max(_RECORDING_US, _REPLAY_US + calls * us)
+    affordable = budget / max(RECORDING_US, REPLAY_US + calls * us)
     count = int(min(max(affordable, 9), len(configs)))
-    return runner.time(configs[:count], effort.screen_rounds, calls)
+    others = configs[count:] if effort.widens_screen else []
+    # The leaders are often alike, and so err alike. Two from further down show more.
+    batch = configs[:count] + others[len(others) // 3 :: len(others) // 3 + 1][:2]
+    samples: Samples = {}
+    while batch:
+        samples |= runner.time(batch, effort.screen_rounds, calls)
+        others = [config for config in others if config not in batch]
+        batch = _may_yet_win(runner, samples, others, hints)[:count]
+    return samples
+
+
+def _may_yet_win(runner: Runner, samples: Samples, others: list[str], hints: Hints) -> list[str]:
+    """None of the others, unless the timings so far belie the predictions."""
+    predicted = hints.corrected(runner.predictions)
+    error = max(scatter(samples, predicted), hints.scatter)
+    if not (others and samples) or error <= _TRUSTED_SCATTER:
+        return []
+    level = median(median(times) / predicted[config] for config, times in samples.items())
+    limit = _best(samples) * math.exp(_LUCK * error) / level
+    return [config for config in others if predicted[config] < limit]
+
+
+def scatter(samples: Samples, predictions: Mapping[str, float]) -> float:
+    """The deviation of measured over predicted time, as a logarithm."""
+    errors = [
+        math.log(median(times) / predictions[config])
+        for config, times in samples.items()
+        if predictions.get(config)
+    ]
+    return pstdev(errors) if errors else 0.0
 
 
 def _choose(runner: Runner, found: Findings, effort: Effort) -> str | None:
@@ -143,7 +199,7 @@ def _final(runner: Runner, screened: Samples, effort: Effort, samples: Samples) 
     """Leaves its timings in `samples`."""
     us = _best(screened)
     calls = final_calls(us)
-    affordable = effort.final_us / (_REPLAY_US + calls * us)  # Replays in each half.
+    affordable = effort.final_us / (REPLAY_US + calls * us)  # Replays in each half.
 
     def run(configs: list[str]) -> Samples:
         configs = _sound(runner, dict.fromkeys([*configs, runner.heuristic]))

@@ -16,7 +16,7 @@ from paddle_tune.store.files import StrPath
 from paddle_tune.tuning.job import Machine, Outcome, Settings, Worker
 from paddle_tune.tuning.local_worker import LocalWorker
 from paddle_tune.tuning.plan import stand_ins
-from paddle_tune.tuning.records import records_of
+from paddle_tune.tuning.records import facts_of, records_of
 from paddle_tune.tuning.schedule import Schedule
 from paddle_tune.tuning.search import Fault
 
@@ -125,7 +125,7 @@ class Session:
 
         summary, schedule = Summary(), Schedule(cells, self.settings)
         total = sum(map(len, cells.values()))
-        undescribed = {worker.machine.name: worker.machine.info for worker in self.workers}
+        described: set[str] = set()
 
         hidden = not (self.progress and sys.stderr)
 
@@ -140,9 +140,10 @@ class Session:
             for outcome in outcomes:
                 name, records = outcome.machine.name, list(records_of(outcome))
                 # The log comes first: a rerun would not bring back the timings of a saved cell.
-                log.append(log_path, records, device_info=undescribed.pop(name, None))
-                if writer and (winner := outcome.findings.winner):
-                    writer.add(outcome.cell.key, name, winner)
+                log.append(log_path, records, None if name in described else facts_of(outcome))
+                described.add(name)
+                if writer and (entry := outcome.findings.entry):
+                    writer.add(outcome.cell.key, name, entry)
                 summary.results += [each for each in records if isinstance(each, log.Winner)]
                 _note_trouble(outcome, summary, notify)
                 bar.update()

@@ -5,7 +5,7 @@ from itertools import groupby
 
 from paddle_tune._core import LADDER
 from paddle_tune.printing import counted, notice, print_table
-from paddle_tune.store import log
+from paddle_tune.store import log, ranges
 from paddle_tune.store.cell import Cell
 from paddle_tune.store.files import StrPath
 from paddle_tune.tuning.session import Summary
@@ -67,6 +67,11 @@ def _print_results(results: Sequence[log.Winner]) -> None:
             f"{winner.untuned_us / winner.us:.2f}x" if winner.untuned_us else "-"
         ),
     }
+    if any(winner.bucket_speedup for winner in results):
+        columns["across bucket"] = lambda winner: (
+            f"{winner.bucket_speedup:.2f}x" if winner.bucket_speedup else "-"
+        )
+        columns["ranges"] = lambda winner: len(ranges.split(winner.entry)[0]) + 1
     if len({winner.device for winner in results}) == 1:
         del columns["device"]
     ordered = sorted(results, key=lambda winner: (winner.device, winner.cell.by_shape))

@@ -6,10 +6,13 @@ import time
 from multiprocessing.connection import Connection
 
 from paddle_tune import _core
+from paddle_tune.store.ranges import ends_by_config, ranges_of
+from paddle_tune.tuning import rates, registry
 from paddle_tune.tuning.arena import Arena
+from paddle_tune.tuning.between import search_bucket
 from paddle_tune.tuning.device_runner import DeviceRunner
 from paddle_tune.tuning.job import Heartbeat, Job, Machine, Outcome
-from paddle_tune.tuning.search import Fault, Findings, search
+from paddle_tune.tuning.search import Fault, Findings
 
 _HEARTBEAT_SECONDS = 0.1
 # The slowest that a sound round of candidates gets through a cell's flops.
@@ -24,11 +27,15 @@ def main(descriptor: int, device: int, parent: int) -> None:
         try:
             arena, machine = Arena(device), Machine.here(device)
             tuner.send(arena.bench.bus_id)
+            slowdown = None
             while True:
                 if (job := tuner.recv()) is None:
                     arena.release()
                 else:
-                    tuner.send(_run(job, arena, machine, tuner))
+                    slowdown = slowdown or _measure_rates(job, arena)
+                    tuner.send(
+                        _run(job, arena, Outcome(job.cell, machine, slowdown=slowdown), tuner)
+                    )
         except Exception as error:
             tuner.send(Fault("fault", str(error) or type(error).__name__))
     finally:
@@ -42,8 +49,14 @@ def _follow(parent: int) -> None:
     os._exit(1)
 
 
-def _run(job: Job, arena: Arena, machine: Machine, tuner: Connection) -> Outcome:
-    outcome = Outcome(job.cell, machine)
+def _measure_rates(job: Job, arena: Arena) -> rates.Slowdown | None:
+    """Not in the attempt after a crash, which must be able to blame one of the job's configs."""
+    if arena.device == _core.CPU or job.only_check is not None or job.one_at_a_time:
+        return None
+    return rates.measure(lambda cell: DeviceRunner(arena, registry.describe, cell, "bfloat16"))
+
+
+def _run(job: Job, arena: Arena, outcome: Outcome, tuner: Connection) -> Outcome:
     speed = _CPU_FLOPS_PER_SECOND if arena.device == _core.CPU else _GPU_FLOPS_PER_SECOND
     last_beat = 0.0
 
@@ -56,12 +69,18 @@ def _run(job: Job, arena: Arena, machine: Machine, tuner: Connection) -> Outcome
 
     try:
         runner = DeviceRunner(
-            arena, job.settings.describe, job.cell, job.settings.dtype, starting, job.one_at_a_time
+            arena,
+            job.settings.describe,
+            job.cell,
+            job.settings.dtype,
+            starting,
+            job.one_at_a_time,
+            outcome.slowdown,
         )
         runner.faults.update(job.faults)
         outcome.flops, outcome.bytes = runner.workload.flops, runner.workload.bytes
         starting(None)
-        outcome.findings = _find(job, runner)
+        outcome.findings = _find(job, runner, outcome.machine)
     except MemoryError as error:
         outcome.failure = Fault("memory", str(error))
     except ValueError as error:  # The device cannot run this op or shape.
@@ -74,8 +93,10 @@ def _run(job: Job, arena: Arena, machine: Machine, tuner: Connection) -> Outcome
     return outcome
 
 
-def _find(job: Job, runner: DeviceRunner) -> Findings:
+def _find(job: Job, runner: DeviceRunner, machine: Machine) -> Findings:
     if job.only_check is None:
-        return search(runner, job.settings.effort, job.hints)
-    right = job.only_check not in runner.faults and runner.check(job.only_check)
+        effort = job.settings.effort
+        return search_bucket(runner, effort.on_cpu() if machine.is_cpu else effort, job.hints)
+    ends = ends_by_config(ranges_of(job.only_check, runner.first_m, job.cell.m))
+    right = all(it not in runner.faults and runner.check(it, ms) for it, ms in ends.items())
     return Findings(faults=runner.faults, winner=job.only_check if right else None)

@@ -1,5 +1,8 @@
 """The search against known timings: made-up ones, and those of the recorded logs."""
 
+import math
+import random
+from dataclasses import replace
 from pathlib import Path
 from statistics import geometric_mean
 
@@ -7,6 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from paddle_tune import _core
 from paddle_tune.store import log
 from paddle_tune.store.cell import Cell
 from paddle_tune.tuning.replay import ReplayRunner, replay
@@ -88,3 +92,38 @@ def test_a_recorded_run_replays_close_to_exhaustive_search(path):
     assert len(regrets) >= 4
     assert geometric_mean(regrets) <= 1.02
     assert max(regrets) <= 1.08
+
+
+def on_a_compute_bound_card(timing):
+    """No config is faster than its busiest multiprocessor's products at an H20's rate."""
+    fields, (_, m, n, k) = _core.parse_config(timing.config)[1], timing.cell
+    tile_n, tile_m, split = (fields.get(name, 1) for name in ("tile_n", "tile_m", "split_k"))
+    waves = math.ceil(math.ceil(m / tile_m) * math.ceil(n / tile_n) * split / 78)
+    products_us = waves * 2 * tile_m * tile_n * k / split / (296e6 / 78)
+    return replace(timing, us=max(timing.us, products_us + 0.1 * timing.us))
+
+
+def with_random_predictions(timing):
+    factor = random.Random(timing.config + timing.cell.key).lognormvariate(0, 0.5)
+    return replace(timing, predicted_us=timing.predicted_us * factor)
+
+
+def with_reversed_predictions(timing):
+    return replace(timing, predicted_us=1000 / timing.us)
+
+
+@pytest.mark.parametrize("slowness", [1, 30], ids=["short calls", "long calls"])
+@pytest.mark.parametrize(
+    "change", [on_a_compute_bound_card, with_random_predictions, with_reversed_predictions]
+)
+@pytest.mark.parametrize("path", RECORDED_LOGS, ids=lambda path: path.name)
+def test_the_search_does_not_lean_on_the_heuristic(tmp_path, path, change, slowness):
+    timings = [change(it) for it in log.Reader(path) if getattr(it, "stage", "") == "screen"]
+    timings.sort(key=lambda it: it.predicted_us)  # The first of a cell is the heuristic's pick.
+    log.append(tmp_path / "log", [replace(it, us=it.us * slowness) for it in timings])
+    regrets = [
+        runner.recorded[found.winner] / min(runner.recorded.values())
+        for _, runner, found in replay(tmp_path / "log", noise=0.005)
+    ]
+    assert len(regrets) >= 4
+    assert max(regrets) <= 1.02

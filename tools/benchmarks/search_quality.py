@@ -18,7 +18,7 @@ sys.path.append(str(CHECKOUT))  # For a build in place.
 
 from paddle_tune import _core  # noqa: E402
 from paddle_tune.cli import guarded  # noqa: E402
-from paddle_tune.store import config_file  # noqa: E402
+from paddle_tune.store import config_file, ranges  # noqa: E402
 from paddle_tune.store.cell import Cell  # noqa: E402
 from paddle_tune.tuning import describe, resolve_device  # noqa: E402
 from paddle_tune.tuning.arena import Arena  # noqa: E402
@@ -101,7 +101,8 @@ def measure(args: argparse.Namespace) -> None:
     say(f"device: {name}")
     seconds = {"fast": run_command(args, device, "fast")}
     seconds["exhaustive"] = run_command(args, device, "exhaustive", "--exhaustive")
-    fast, best = (config_file.read(args.folder / f"{run}.json").configs[name] for run in seconds)
+    files = [config_file.read(args.folder / f"{run}.json").configs[name] for run in seconds]
+    fast, best = ({cell: ranges.rung_config(it[cell]) for cell in it} for it in files)
 
     arena = Arena(device)
     again = {cell: time_again(arena, cell, fast[cell], best[cell]) for cell in sorted(fast)}

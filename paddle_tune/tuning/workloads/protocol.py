@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,7 @@ from paddle_tune.tuning.workloads.numbers import STORAGE
 
 Indices = NDArray[np.int64]
 Launch = Callable[[str], None]  # Makes one call with the given config.
+Device: TypeAlias = "int | _core.DeviceInfo"  # Itself, or a description of it.
 
 OUT = "out"  # The output of an op that has only one.
 
@@ -57,14 +58,17 @@ class Expected(NamedTuple):
 
 
 class Workload(Protocol):
-    """One cell of one op."""
+    """One cell of one op, at any M of its bucket."""
 
     @property
     def flops(self) -> float: ...
     @property
     def bytes(self) -> float: ...
-    def candidates(self, device: int) -> dict[str, float]:
+    def candidates(self, device: Device) -> dict[str, float]:
         """The predicted microseconds of each config, best first."""
+
+    def predict(self, device: Device, configs: Sequence[str]) -> dict[str, float]:
+        """Likewise for usable configs that need not be candidates."""
 
     def heuristic(self, device: int) -> str: ...
     def operands(self) -> dict[str, Operand]: ...
@@ -93,8 +97,11 @@ class CoreWorkload:
     def reference(self, read: ReadRows, rows: Indices, columns: Indices) -> NDArray[np.float64]:
         raise NotImplementedError
 
-    def candidates(self, device: int) -> dict[str, float]:
-        return dict(_core.candidates(*self.cell, device))
+    def candidates(self, device: Device) -> dict[str, float]:
+        return dict(_core.ranking(*self.cell, device))
+
+    def predict(self, device: Device, configs: Sequence[str]) -> dict[str, float]:
+        return dict(zip(configs, _core.predictions(*self.cell, device, configs), strict=True))
 
     def heuristic(self, device: int) -> str:
-        return _core.heuristic(*self.cell, device)
+        return _core.untuned_config(*self.cell, device)

@@ -82,10 +82,10 @@ class Trial(BaseTrial):
         return self._contender(call, len(copies), self.sampled + offsets, exact=not self.fast)
 
     def _best(self) -> Settings:
-        """The fastest at this very M of the tuned config and the leaders of the rungs around it."""
+        """The fastest at this very M of the tuned config and the leaders there and at the rungs."""
         ((op, rung, n, k),), m, device = self.cells(self.case), self.case.m, timing.DEVICE
         below = max(each for each in _core.LADDER if each < rung)
-        rankings = [_core.candidates(op, size, n, k, device) for size in (m, below)]
+        rankings = [_core.ranking(op, size, n, k, device) for size in (m, rung, below)]
         ranked = dict.fromkeys(each[0] for each in chain(*zip_longest(*rankings)) if each)
         usable = [each for each in ranked if not _core.why_unusable(op, m, n, k, device, each)]
         screened = {config or "tuned": self.ours(config) for config in [None, *usable[:SCREENED]]}

@@ -70,9 +70,11 @@ class Runner:
 
     def _entrants(self, case: Case, trial: BaseTrial, row: Row) -> Peers:
         cells = self.cells[case]
+        # Where a case's M is not its key's, as with experts, the rung stands for it.
+        as_called = [it._replace(m=case.m) if _core.bucket(case.m) == it.m else it for it in cells]
 
         def tuned() -> Settings:
-            configs = [_core.table_config(*cell, timing.DEVICE) for cell in cells]
+            configs = [_core.table_config(*cell, timing.DEVICE) for cell in as_called]
             if None in configs:
                 key = cells[configs.index(None)].key
                 raise RuntimeError(f"{key} could not be tuned; its measurement log says why")
@@ -80,7 +82,7 @@ class Runner:
             return {"": trial.ours(None)}
 
         def untuned() -> Settings:
-            return {"": trial.ours(_core.heuristic(*cells[0], timing.DEVICE))}
+            return {"": trial.ours(_core.untuned_config(*as_called[0], timing.DEVICE))}
 
         peers = ({"paddle_tune_untuned": untuned} if len(cells) == 1 else {}) | trial.peers()
         return {"paddle_tune": tuned} | {name: peers[name] for name in peers if name in self.peers}
