@@ -77,6 +77,7 @@ def refresh() -> bool:
 
 def add_entry(key: str, device: str, config: str) -> None:
     """Adds a winner of tune mode, which stays until FLAGS_fastdeploy_op_configs changes."""
+    refresh()  # Or the first reading of that variable would count as a change.
     with LOCK:
         _state.from_environment.append((key, device, config))
         _core.add_entries([(key, device, config)])
