@@ -8,6 +8,8 @@ from paddle_tune.store.cell import Cell
 from paddle_tune.tuning import rates, registry
 from paddle_tune.tuning.arena import Arena
 from paddle_tune.tuning.device_runner import DeviceRunner
+from paddle_tune.tuning.job import Machine, Outcome
+from paddle_tune.tuning.records import facts_of
 
 CELL = Cell(_core.fp8int4_op(), 64, 1024, 1024)
 CPU = _core.device_info(_core.CPU)
@@ -74,3 +76,14 @@ def test_the_search_ranks_by_measured_rates_and_untuned_calls_do_not():
             after.heuristic == before.heuristic == _core.untuned_config(CELL.op, m, *CELL[2:], -1)
         )
         assert all(after.predictions[it] > 2 * us for it, us in before.predictions.items())
+
+
+def test_a_real_device_is_measured_and_logged(monkeypatch):
+    monkeypatch.setattr(rates, "COMPUTE_CELL", CELL._replace(n=64))
+    monkeypatch.setattr(rates, "MEMORY_CELL", rates.MEMORY_CELL._replace(m=64))
+    monkeypatch.setattr(rates, "_USUAL_ERROR", 1)
+    arena = Arena(_core.CPU)
+    measured = rates.measure(lambda cell: DeviceRunner(arena, registry.describe, cell, "bfloat16"))
+    assert measured != (1, 1)
+    facts = facts_of(Outcome(CELL, Machine.here(_core.CPU), slowdown=measured))
+    assert (facts["compute_slowdown"], facts["memory_slowdown"]) == measured
