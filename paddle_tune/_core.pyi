@@ -72,12 +72,21 @@ class Op:
 
     name: str
     tuned: bool
+    in_paddle: bool
     on_host: bool  # It takes only tensors on the CPU.
     # The name, the type and any choice of dtypes: of each input, each attribute, and a config.
     arguments: list[tuple[str, str, tuple[str, ...]]]
 
+    def shortcut(
+        self, tensor_types: tuple[type, ...]
+    ) -> Callable[[tuple[Any, ...]], tuple[Any, ...] | None]:
+        """A quick test of arguments. It gives None unless they need no conversion and no error."""
+
     def apply(
-        self, arguments: list[Any], allocate: Callable[[list[int], str], _Result], stream: int = 0
+        self,
+        arguments: Sequence[Any],
+        allocate: Callable[[list[int], str], _Result],
+        stream: int = 0,
     ) -> list[_Result]:
         """Gives the outputs. `allocate(shape, dtype)` makes them, and any workspace."""
 

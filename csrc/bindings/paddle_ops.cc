@@ -163,6 +163,7 @@ std::vector<std::string> attribute_declarations(const Schema& schema) {
 }
 
 void register_op(const Schema& schema, const Functions& functions) {
+  if (!schema.in_paddle) return;
   std::vector<std::string> inputs, outputs;
   std::unordered_map<std::string, std::string> in_place;
   for (const Parameter& it : schema.outputs) outputs.push_back(it.name);

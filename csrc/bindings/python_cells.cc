@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "bindings/python.h"
+#include "bindings/python_arguments.h"
 #include "bindings/python_query.h"
 #include "core/build_info.h"
 #include "core/cpu/simd.h"

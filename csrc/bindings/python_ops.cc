@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "bindings/python.h"
+#include "bindings/python_arguments.h"
 #include "bindings/python_tensor.h"
 #include "core/schema.h"
 #include "core/usage.h"
@@ -14,13 +15,6 @@ namespace paddle_tune {
 namespace {
 
 using Kind = Parameter::Kind;
-
-template <class Value>
-Value converted(const char* name, py::handle object) {
-  py::detail::make_caster<Value> caster;
-  if (caster.load(object, /*convert=*/true)) return py::detail::cast_op<Value>(std::move(caster));
-  fail<TypeError>(name, " cannot be ", std::string(py::repr(object)));
-}
 
 // Fills in one call from Python's objects, and keeps their memory alive while it runs.
 class PyCall : public Call {
@@ -132,7 +126,8 @@ class Function {
   std::vector<std::string_view> names_;
 };
 
-py::list apply(const Schema& schema, py::list arguments, py::handle allocate, uintptr_t stream) {
+py::list apply(const Schema& schema, py::sequence arguments, py::handle allocate,
+               uintptr_t stream) {
   const size_t needed = schema.inputs.size() + schema.attributes.size() + schema.tuned;
   if (arguments.size() != needed) {
     fail<TypeError>(schema.name, " takes ", needed, " arguments, not ", arguments.size());
@@ -149,7 +144,8 @@ py::list apply(const Schema& schema, py::list arguments, py::handle allocate, ui
   }
   CallOptions options;
   options.stream = reinterpret_cast<Stream>(stream);
-  if (schema.tuned) options.config = converted<std::string_view>("config", arguments[next]);
+  const py::object config = schema.tuned ? py::object(arguments[next]) : py::str();
+  options.config = converted<std::string_view>("config", config);
   options.allocate_workspace = [&call, allocate](size_t bytes) {
     const py::gil_scoped_acquire acquire;
     return call.workspace(allocate(std::vector{bytes}, "int8"), bytes);
@@ -158,52 +154,17 @@ py::list apply(const Schema& schema, py::list arguments, py::handle allocate, ui
   return outputs;
 }
 
-py::list describe_arguments(const Schema& schema) {
-  // In the order of Parameter::Slot.
-  constexpr const char* kTypes[] = {"tensor", "optional", "bool",  "int",  "int",
-                                    "float",  "text",     "sizes", "dtype"};
-  static_assert(std::size(kTypes) == std::variant_size_v<Parameter::Slot>);
-  Call call(schema);
-  py::list arguments;
-  for (const auto* parameters : {&schema.inputs, &schema.attributes}) {
-    for (const Parameter& it : *parameters) {
-      py::list choices;
-      for (const DType dtype : it.choices) choices.append(name_of(dtype));
-      const char* type = it.kind == Kind::kWritten ? "written" : kTypes[call.slot(it).index()];
-      arguments.append(py::make_tuple(it.name, type, py::tuple(choices)));
-    }
-  }
-  if (schema.tuned) arguments.append(py::make_tuple("config", "config", py::tuple()));
-  return arguments;
-}
-
 }  // namespace
-
-std::vector<py::handle> by_position(std::string_view function,
-                                    const std::vector<std::string_view>& names,
-                                    const py::args& positional, const py::kwargs& keywords) {
-  if (positional.size() > names.size()) {
-    fail<TypeError>(function, "() takes at most ", names.size(), " arguments");
-  }
-  std::vector<py::handle> given(names.size());
-  std::copy(positional.begin(), positional.end(), given.begin());
-  for (const auto& [key, value] : keywords) {
-    const auto name = converted<std::string_view>("a keyword", key);
-    const size_t index = std::find(names.begin(), names.end(), name) - names.begin();
-    if (index == names.size()) fail<TypeError>(function, "() has no argument ", name);
-    if (given[index]) fail<TypeError>(function, "() got ", name, " twice");
-    given[index] = value;
-  }
-  return given;
-}
 
 void bind_ops(py::module_& module) {
   using namespace py::literals;
   py::class_<Schema>(module, "Op", py::is_final())
       .def_readonly("name", &Schema::name)
       .def_readonly("tuned", &Schema::tuned)
+      .def_readonly("in_paddle", &Schema::in_paddle)
       .def_readonly("on_host", &Schema::on_host)
       .def_property_readonly("arguments", &describe_arguments)
+      .def("shortcut", &shortcut, "tensor_types"_a)
       .def("apply", &apply, "arguments"_a, "allocate"_a, "stream"_a = 0);
   py::dict ops;
   for (const Schema& schema : Schema::all()) {

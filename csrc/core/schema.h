@@ -51,6 +51,8 @@ struct Schema {
   std::vector<Parameter> inputs, attributes, outputs;
   bool tuned = false;    // It looks up a config.
   bool on_host = false;  // It takes only tensors on the CPU, so a framework moves them.
+  // Paddle copies every registered op's description at each eager call, so it gets no spare ones.
+  bool in_paddle = true;
   std::shared_ptr<void> (*make_operands)() = nullptr;
   std::function<void(void* operands, const CallOptions&)> run;
 };
@@ -132,6 +134,10 @@ class Describe {
   }
   Describe& on_host() {
     schema_.on_host = true;
+    return *this;
+  }
+  Describe& not_in_paddle() {
+    schema_.in_paddle = false;
     return *this;
   }
 

@@ -3,8 +3,8 @@
 import math
 import numbers
 import operator
-from collections.abc import Callable, Iterable
-from functools import partial
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,8 +13,8 @@ from paddle_tune import _core
 from paddle_tune.errors import excerpt
 from paddle_tune.frontend.framework import Framework
 
-Check = Callable[[str, Any], Any]  # Takes an argument's name and value; gives what the core takes.
 _Tensor = TypeVar("_Tensor")
+_arguments_of = cache(operator.attrgetter("arguments"))
 
 
 def _wrong_type(name: str, value: object, needed: str) -> TypeError:
@@ -27,22 +27,22 @@ class Checks:
         self._framework = framework
         self._tensor_types = framework.tensor_types
 
-    def of(self, op: _core.Op) -> list[tuple[str, Check]]:
-        """The name and the check of each of an op's arguments."""
-        by_type: dict[str, Check] = {
+    def arguments(self, op: _core.Op, given: Sequence[Any]) -> list[Any]:
+        """An op's inputs, attributes and config, as the core takes them."""
+        by_kind: dict[str, Callable[[str, Any], Any]] = {
             "tensor": self.tensor,
             "written": self.tensor,
-            "optional": self.optional_tensor,
+            "optional": lambda name, value: None if value is None else self.tensor(name, value),
             "bool": self.flag,
             "int": self.integer,
             "float": self.host_float,
             "text": self.text,
-            "sizes": lambda _, sizes: sizes,  # Only our wrappers pass these.
+            "sizes": self.integers,
             "config": self.config_text,
         }
         return [
-            (name, partial(self.dtype_name, choices=choices) if choices else by_type[kind])
-            for name, kind, choices in op.arguments
+            self.dtype_name(name, value, choices) if choices else by_kind[kind](name, value)
+            for (name, kind, choices), value in zip(_arguments_of(op), given, strict=True)
         ]
 
     def tensor(self, name: str, value: _Tensor) -> _Tensor:
@@ -50,15 +50,15 @@ class Checks:
             raise _wrong_type(name, value, f"a {self._framework.name} tensor")
         return value
 
-    def optional_tensor(self, name: str, value: _Tensor | None) -> _Tensor | None:
-        return None if value is None else self.tensor(name, value)
-
     def data_and_scales(self, name: str, pair: tuple[_Tensor, _Tensor]) -> tuple[_Tensor, _Tensor]:
         if not isinstance(pair, tuple | list):
             raise _wrong_type(name, pair, "a pair (data, scales)")
         if len(pair) != 2:
             raise ValueError(f"{name} must be a pair (data, scales), not {len(pair)} items")
-        return self.tensor(f"{name}'s data", pair[0]), self.tensor(f"{name}'s scales", pair[1])
+        data, scales = pair
+        if isinstance(data, self._tensor_types) and isinstance(scales, self._tensor_types):
+            return data, scales
+        return self.tensor(f"{name}'s data", data), self.tensor(f"{name}'s scales", scales)
 
     def integer(self, name: str, value: int) -> int:
         try:
@@ -81,8 +81,6 @@ class Checks:
 
     def host_float(self, name: str, value: Any) -> float:
         """A number, or the one value of a tensor where the host can wait for it."""
-        if type(value) is float:
-            return value
         if isinstance(value, np.ndarray | np.generic) and value.dtype.name in ("uint16", "int8"):
             raise TypeError(
                 f"{name} is NumPy's {value.dtype}, in which .numpy() gives the bits of bfloat16 "

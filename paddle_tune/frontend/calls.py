@@ -11,16 +11,17 @@ from paddle_tune.frontend.framework import Framework
 
 def caller(framework: Framework) -> Callable[..., list[Any]]:
     """Gives call(op, *arguments): an op's inputs, its attributes and, if it is tuned, a config."""
-    checks = Checks(framework)
-    ops = {name: (checks.of(op), op.tuned) for name, op in _core.OPS.items()}
-    run = framework.run
+    checks, run = Checks(framework), framework.run
+    ops = {name: (op.shortcut(framework.tensor_types), op.tuned) for name, op in _core.OPS.items()}
 
     def call(op: str, *given: Any) -> list[Any]:
-        parameters, tuned = ops[op]
-        arguments = [check(name, it) for (name, check), it in zip(parameters, given, strict=True)]
+        shortcut, tuned = ops[op]
+        arguments = shortcut(given) or checks.arguments(_core.OPS[op], given)
         if tuned and runtime.refresh() and not arguments[-1] and framework.can_wait(arguments[0]):
-            by_name = {name: it for (name, _), it in zip(parameters, arguments, strict=True)}
-            return _tune_first(partial(run, op, arguments), by_name.get("out_dtype", "bfloat16"))
+            named = {
+                it[0]: value for it, value in zip(_core.OPS[op].arguments, arguments, strict=True)
+            }
+            return _tune_first(partial(run, op, arguments), named.get("out_dtype", "bfloat16"))
         return run(op, arguments)
 
     return call

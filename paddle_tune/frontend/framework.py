@@ -1,6 +1,6 @@
 """The little that the ops need to know of a framework."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,6 @@ class Framework:
     tensor_types: tuple[Any, ...]
     dtype_names: Mapping[Any, str]  # Of its float dtypes.
     # Takes an op's name and checked arguments, as `_core.Op.arguments` lists them; gives outputs.
-    run: Callable[[str, list[Any]], list[Any]]
+    run: Callable[[str, Sequence[Any]], list[Any]]
     # Whether the host may wait for a tensor: not while a program is traced or a graph is captured.
     can_wait: Callable[[Any], bool]

@@ -1,6 +1,6 @@
 """Imports Paddle, registers the custom ops with it, and calls them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from paddle_tune import _core, binding
@@ -20,13 +20,14 @@ PREFIX = "paddle_tune_"
 WRITTEN = {
     name: {index: it for index, (it, kind, _) in enumerate(op.arguments) if kind == "written"}
     for name, op in _core.OPS.items()
+    if op.in_paddle
 }
 
 paddle.utils.cpp_extension.load_op_meta_info_and_register_op(str(binding.find_library()))
 _run_custom_op = paddle._C_ops._run_custom_op
 
 
-def run(op: str, arguments: list[Any]) -> list[Tensor]:
+def run(op: str, arguments: Sequence[Any]) -> list[Tensor]:
     """Runs a custom op, or adds it to the program being traced."""
     is_eager = paddle.in_dynamic_mode()
     if is_eager and WRITTEN[op]:

@@ -93,7 +93,7 @@ def test_a_view_of_scales_must_lie_in_their_memory(rng, strides):
     )
     view = {"scales_shape": [5, 1], "scales_strides": strides}
     with pytest.raises(ValueError, match="do not lie in 5 values"):
-        _core.fp8_gemm(lhs, np.ones(5, "f4"), *rhs, reference.poisoned((5, 16)), **view)
+        _core.fp8_block_gemm(lhs, np.ones(5, "f4"), *rhs, reference.poisoned((5, 16)), **view)
 
 
 RELEASED_KEYS = {

@@ -60,7 +60,7 @@ def calls(rng):
     }
 
 
-OPS = sorted(set(_core.OPS) - {"fp8_block_gemm"})  # That one only serves saved programs.
+OPS = sorted(set(_core.OPS) - {"fp8_block_gemm"})  # It serves three of the others.
 
 
 def alike(x):

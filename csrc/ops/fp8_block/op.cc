@@ -73,11 +73,11 @@ struct Operands {
   Tensor out;              // bfloat16
   Tensor routing;          // int32. Contiguous: m_indices [M]. Masked: masked_m [G] or [G,1].
   int64_t expected_m = 0;  // Masked: a hint of the rows in a group.
-  // A framework that would copy strided scales passes the flat memory that they lie in, and these.
-  Shape scales_shape, scales_strides;
-  // For the op that has all layouts in one.
+  // The rest serve Paddle's op, which has all layouts in one. Paddle would copy strided scales, so
+  // they come as the flat memory that they lie in.
   int layout_number = 0;
   std::optional<Tensor> any_routing;
+  Shape scales_shape, scales_strides;
 };
 
 const char* routing_name(Layout layout) {
@@ -207,7 +207,6 @@ int64_t key_m(Layout layout, int64_t rows, int groups, int64_t expected_m) {
 void run(Layout layout, Operands& operands, const CallOptions& options) {
   const Tensor& out = operands.out;
   operands.layout = layout;
-  if (operands.scales_shape.rank() > 0) restore_strided_scales(operands);
   check_dtype("out", out, {DType::kBFloat16});
   check_dtypes(operands);
   check_shape("out", out.shape, output_shape(operands),
@@ -248,6 +247,7 @@ void run_any_layout(Operands& operands, const CallOptions& options) {
   if (number >= std::size(kLayouts))
     fail("layout is ", operands.layout_number, ", but must be 0, 1 or 2");
   operands.routing = operands.any_routing.value_or(Tensor{});
+  if (operands.scales_shape.rank() > 0) restore_strided_scales(operands);
   run(kLayouts[number], operands, options);
 }
 
@@ -261,23 +261,21 @@ Describe<Operands> describe(const char* name, void (*run)(Operands&, const CallO
       .tuned();
 }
 
-Describe<Operands> with_scales_view(Describe<Operands> op) {
-  return op.attribute("scales_shape", &Operands::scales_shape)
-      .attribute("scales_strides", &Operands::scales_strides);
-}
-
 const Schema::Registration schemas[] = {
-    with_scales_view(describe("fp8_gemm", run_as<Layout::kDense>)),
-    with_scales_view(describe("fp8_grouped_gemm_contiguous", run_as<Layout::kContiguous>)
-                         .input("m_indices", &Operands::routing)),
-    with_scales_view(describe("fp8_grouped_gemm_masked", run_as<Layout::kMasked>)
-                         .input("masked_m", &Operands::routing)
-                         .attribute("expected_m", &Operands::expected_m)),
-    // Programs that release 0.1 saved call this one.
-    with_scales_view(describe("fp8_block_gemm", run_any_layout)
-                         .input("routing", &Operands::any_routing)
-                         .attribute("layout", &Operands::layout_number)
-                         .attribute("expected_m", &Operands::expected_m)),
+    describe("fp8_gemm", run_as<Layout::kDense>).not_in_paddle(),
+    describe("fp8_grouped_gemm_contiguous", run_as<Layout::kContiguous>)
+        .input("m_indices", &Operands::routing)
+        .not_in_paddle(),
+    describe("fp8_grouped_gemm_masked", run_as<Layout::kMasked>)
+        .input("masked_m", &Operands::routing)
+        .attribute("expected_m", &Operands::expected_m)
+        .not_in_paddle(),
+    describe("fp8_block_gemm", run_any_layout)
+        .input("routing", &Operands::any_routing)
+        .attribute("layout", &Operands::layout_number)
+        .attribute("expected_m", &Operands::expected_m)
+        .attribute("scales_shape", &Operands::scales_shape)
+        .attribute("scales_strides", &Operands::scales_strides),
 };
 
 }  // namespace

@@ -17,7 +17,6 @@ from paddle_tune.tuning.workloads.protocol import (
     OUT,
     CoreWorkload,
     Indices,
-    Launch,
     Operand,
     ReadRows,
 )
@@ -80,6 +79,8 @@ def _routing(arrays: Iterable[ArrayLike]) -> Operand:
 class Dense(CoreWorkload):
     """The grouped layouts differ from it in where each expert's rows lie."""
 
+    function = "fp8_gemm"
+
     tolerance = ERROR_BOUNDS["bfloat16"]
 
     def __init__(self, cell: Cell, dtype: str) -> None:
@@ -125,18 +126,12 @@ class Dense(CoreWorkload):
             OUT: Operand("bfloat16", (*rows, n), None),
         }
 
-    def bind(self, tensors: Mapping[str, _core.Tensor], stream: int) -> Launch:
-        matrices = self._matrices(tensors)
-        return lambda config: _core.fp8_gemm(*matrices, config=config, stream=stream)
-
-    def _matrices(
-        self, tensors: Mapping[str, _core.Tensor]
-    ) -> tuple[_core.Tensor, _core.Tensor, _core.Tensor, _core.Tensor, _core.Tensor]:
+    def arguments(self, tensors: Mapping[str, _core.Tensor]) -> Mapping[str, object]:
         stored, rows = tensors["lhs_scales"], self._row_shape()
         strides = (*stored.strides[:-2], 1, stored.shape[-1])
         shape = (*rows, self._k_scales)
         scales = _core.Tensor(stored.pointer, stored.dtype, shape, strides, stored.device)
-        return tensors["lhs"], scales, tensors["rhs"], tensors["rhs_scales"], tensors[OUT]
+        return {**tensors, "lhs_scales": scales}
 
     def reference(self, read: ReadRows, rows: Indices, columns: Indices) -> NDArray[np.float64]:
         experts = np.array(
@@ -163,6 +158,8 @@ class Dense(CoreWorkload):
 
 class Contiguous(Dense):
     """M is the rows of lhs, padding included, over the number of experts."""
+
+    function = "fp8_grouped_gemm_contiguous"
 
     @cached_property
     def _spans(self) -> list[range]:
@@ -194,15 +191,11 @@ class Contiguous(Dense):
     def operands(self) -> dict[str, Operand]:
         return super().operands() | {"m_indices": self._m_indices}
 
-    def bind(self, tensors: Mapping[str, _core.Tensor], stream: int) -> Launch:
-        matrices, m_indices = self._matrices(tensors), tensors["m_indices"]
-        return lambda config: _core.fp8_grouped_gemm_contiguous(
-            *matrices, m_indices, config=config, stream=stream
-        )
-
 
 class Masked(Dense):
     """M is the caller's hint, expected_m."""
+
+    function = "fp8_grouped_gemm_masked"
 
     @cached_property
     def _counts(self) -> list[list[int]]:
@@ -223,8 +216,5 @@ class Masked(Dense):
     def operands(self) -> dict[str, Operand]:
         return super().operands() | {"masked_m": _routing(self._counts)}
 
-    def bind(self, tensors: Mapping[str, _core.Tensor], stream: int) -> Launch:
-        matrices, masked_m = self._matrices(tensors), tensors["masked_m"]
-        return lambda config: _core.fp8_grouped_gemm_masked(
-            *matrices, masked_m, self.cell.m, config=config, stream=stream
-        )
+    def arguments(self, tensors: Mapping[str, _core.Tensor]) -> Mapping[str, object]:
+        return {**super().arguments(tensors), "expected_m": self.cell.m}

@@ -16,7 +16,6 @@ from paddle_tune.tuning.workloads.protocol import (
     OUT,
     CoreWorkload,
     Indices,
-    Launch,
     Operand,
     ReadRows,
 )
@@ -56,6 +55,8 @@ class Fp8Int4Op(Op):
 
 
 class Fp8Int4(CoreWorkload):
+    function = "fp8int4_gemm"
+
     def __init__(self, cell: Cell, dtype: str) -> None:
         super().__init__(cell)
         op, self._dtype = Fp8Int4Op.of(cell), dtype
@@ -83,21 +84,8 @@ class Fp8Int4(CoreWorkload):
             operands["workspace"] = Operand("int8", (_LARGEST_WORKSPACE,), None)
         return operands
 
-    def bind(self, tensors: Mapping[str, _core.Tensor], stream: int) -> Launch:
-        x, weight, scale, out = (tensors[name] for name in ("x", "weight", "scale", OUT))
-        zero_points, workspace = tensors.get("zero_points"), tensors.get("workspace")
-        return lambda config: _core.fp8int4_gemm(
-            x,
-            weight,
-            scale,
-            out,
-            zero_points=zero_points,
-            groupsize=self._groupsize or -1,
-            fast_accum=self._fast_accum,
-            config=config,
-            workspace=workspace,
-            stream=stream,
-        )
+    def arguments(self, tensors: Mapping[str, _core.Tensor]) -> Mapping[str, object]:
+        return {**tensors, "groupsize": self._groupsize, "fast_accum": self._fast_accum}
 
     def reference(self, read: ReadRows, rows: Indices, columns: Indices) -> NDArray[np.float64]:
         x, weights = read("x", rows), self._integer_weights(read, columns)

@@ -1,6 +1,5 @@
 """The gather of rows. N is the bytes of a row."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
@@ -17,7 +16,6 @@ from paddle_tune.tuning.workloads.protocol import (
     OUT,
     CoreWorkload,
     Indices,
-    Launch,
     Operand,
     ReadRows,
 )
@@ -50,6 +48,8 @@ class GatherRows(CoreWorkload):
     It holds e4m3 values: they are single bytes, and none of them is the poison.
     """
 
+    function = "gather_rows"
+
     flops = 0.0
     tolerance = 0.0
 
@@ -74,10 +74,6 @@ class GatherRows(CoreWorkload):
             ),
             OUT: Operand(E4M3, (m, n), None),
         }
-
-    def bind(self, tensors: Mapping[str, _core.Tensor], stream: int) -> Launch:
-        x, index, out = tensors["x"], tensors["index"], tensors[OUT]
-        return lambda config: _core.gather_rows(x, index, out, config=config, stream=stream)
 
     def reference(self, read: ReadRows, rows: Indices, columns: Indices) -> NDArray[np.float64]:
         return read("x", self._index[rows])[:, columns].astype(np.float64)

@@ -19,7 +19,6 @@ from paddle_tune.tuning.workloads.protocol import (
     OUT,
     CoreWorkload,
     Indices,
-    Launch,
     Operand,
     ReadRows,
 )
@@ -131,11 +130,8 @@ class _Product(CoreWorkload):
             OUT: Operand(self._dtype, (m, n), None, typical=typical_term * math.sqrt(k)),
         }
 
-    def _b(self, tensors: Mapping[str, _core.Tensor]) -> _core.Tensor:
-        b = tensors["b"]
-        if not self._transposed:
-            return b
-        return _core.Tensor(b.pointer, b.dtype, b.shape[::-1], b.strides[::-1], b.device)
+    def arguments(self, tensors: Mapping[str, _core.Tensor]) -> Mapping[str, object]:
+        return {**tensors, "transposed": self._transposed}
 
     def reference(self, read: ReadRows, rows: Indices, columns: Indices) -> NDArray[np.float64]:
         weights = read("b", columns, transposed=not self._transposed)
@@ -143,6 +139,8 @@ class _Product(CoreWorkload):
 
 
 class Matmul(_Product):
+    function = "matmul"
+
     def __init__(self, cell: Cell, dtype: str) -> None:
         self._op = MatmulOp.of(cell)
         super().__init__(cell, self._op)
@@ -158,12 +156,8 @@ class Matmul(_Product):
             operands["bias"] = Operand(self._dtype, shape, (-reach, reach))
         return operands | {"workspace": Operand("int8", (_WORKSPACE,), None)}
 
-    def bind(self, tensors: Mapping[str, _core.Tensor], stream: int) -> Launch:
-        a, b, out = tensors["a"], self._b(tensors), tensors[OUT]
-        bias, workspace, tf32 = tensors.get("bias"), tensors["workspace"], self._op.tf32
-        return lambda config: _core.matmul(
-            a, b, out, bias=bias, tf32=tf32, config=config, workspace=workspace, stream=stream
-        )
+    def arguments(self, tensors: Mapping[str, _core.Tensor]) -> Mapping[str, object]:
+        return {**super().arguments(tensors), "tf32": self._op.tf32}
 
     def reference(self, read: ReadRows, rows: Indices, columns: Indices) -> NDArray[np.float64]:
         out = super().reference(read, rows, columns)
@@ -175,16 +169,14 @@ class Matmul(_Product):
 class MixedMm(_Product):
     """Measured with int8 weights and a scale. The entry also serves uint8, and no scale."""
 
+    function = "mixed_mm"
+
     def __init__(self, cell: Cell, dtype: str) -> None:
         super().__init__(cell, MixedMmOp.of(cell))
 
     def operands(self) -> dict[str, Operand]:
         scale = Operand(self._dtype, (self.cell.n,), _SCALES, is_weight=True)
         return self._matrices("int8", typical_term=0.5) | {"scale": scale}
-
-    def bind(self, tensors: Mapping[str, _core.Tensor], stream: int) -> Launch:
-        a, b, scale, out = tensors["a"], self._b(tensors), tensors["scale"], tensors[OUT]
-        return lambda config: _core.mixed_mm(a, b, out, scale=scale, config=config, stream=stream)
 
     def reference(self, read: ReadRows, rows: Indices, columns: Indices) -> NDArray[np.float64]:
         out = super().reference(read, rows, columns)

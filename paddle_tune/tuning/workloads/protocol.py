@@ -83,10 +83,19 @@ Describe = Callable[[Cell, str], Workload]  # From a cell and the dtype of the o
 class CoreWorkload:
     """The part of a workload that the core answers. One with several outputs replaces `outputs`."""
 
+    function: str  # The name of the op's schema.
     tolerance: float
 
     def __init__(self, cell: Cell) -> None:
         self.cell = cell
+
+    def arguments(self, tensors: Mapping[str, _core.Tensor]) -> Mapping[str, object]:
+        """By the schema's names, which operands have too. An op adds its attributes here."""
+        return tensors
+
+    def bind(self, tensors: Mapping[str, _core.Tensor], stream: int) -> Launch:
+        function, arguments = getattr(_core, self.function), self.arguments(tensors)
+        return lambda config: function(**arguments, config=config, stream=stream)
 
     def outputs(self) -> dict[str, Expected]:
         return {OUT: Expected(self.live_rows(), self.reference, self.tolerance)}
