@@ -6,6 +6,7 @@ from typing import Any, Protocol, TypeAlias, TypedDict, TypeVar, final
 CPU: int
 LADDER: tuple[int, ...]
 LAYOUT_VERSION: int
+MXFP4_LAYOUT_VERSION: int
 
 class UntunedError(RuntimeError):
     """Strict mode met a cell with no usable entry."""
@@ -54,16 +55,26 @@ def view(tensor: _TensorLike) -> Tensor:
 _Function: TypeAlias = Callable[..., None]
 _Result = TypeVar("_Result")
 
+fp8fp4_gemm: _Function
+fp8fp4_grouped_gemm: _Function
+fp8fp4_grouped_gemm_masked: _Function
 fp8int4_gemm: _Function
+fp8int4_grouped_gemm: _Function
+fp8int4_grouped_gemm_masked: _Function
 fp8_gemm: _Function
 fp8_grouped_gemm_contiguous: _Function
 fp8_grouped_gemm_masked: _Function
+fp8_grouped_gemm_offsets: _Function
 gather_rows: _Function
 matmul: _Function
 mixed_mm: _Function
+moe: _Function
 pack_int4: _Function
+pack_mxfp4: _Function
 quantize_fp8: _Function
+quantize_fp8_blocks: _Function
 quantize_int4: _Function
+swiglu_fp8: _Function
 unpack_int4: _Function
 
 @final
@@ -71,7 +82,8 @@ class Op:
     """An op as a framework calls it."""
 
     name: str
-    tuned: bool
+    tuned: bool  # It takes a config.
+    looks_up_configs: bool  # Also true of `moe`, which is made of tuned ops.
     in_paddle: bool
     on_host: bool  # It takes only tensors on the CPU.
     # The name, the type and any choice of dtypes: of each input, each attribute, and a config.
@@ -132,9 +144,33 @@ def slices(m: int) -> list[int]:
     """The last M of each slice of M's bucket. An untuned call chooses for its slice."""
 
 def fp8int4_op(groupsize: int = -1, zero_points: bool = False, fast_accum: bool = False) -> str: ...
+def fp8int4_grouped_op(
+    layout: str = "offsets", groupsize: int = -1, zero_points: bool = False, experts: int = 1
+) -> str: ...
+def fp8fp4_op(layout: str = "dense", experts: int = 1) -> str: ...
 def fp8_block_op(layout: str, groups: int = 1) -> str: ...
 def fp8_block_m(layout: str, rows: int, groups: int = 1, expected_m: int = 0) -> int:
     """The M that a call with these rows (masked: of one group) looks up."""
+
+def offsets_key_m(rows: int, experts: int) -> int:
+    """The M that a call with offsets looks up: its rows for every 64 experts."""
+
+def offsets_key_rows(m: int, experts: int) -> int:
+    """The most rows that give this M."""
+
+def moe_chunk_tokens(tokens: int, top_k: int) -> int:
+    """`moe` takes this many tokens at once, and looks up its cells for top_k rows of each."""
+
+def moe_workspace_bytes(
+    tokens: int,
+    top_k: int,
+    hidden: int,
+    intermediate: int,
+    experts: int,
+    groupsize: int = -1,
+    zero_points: bool = False,
+) -> int:
+    """The most that `moe` needs, on any device and with any configs."""
 
 def matmul_op(
     dtype: str, transposed: bool = False, bias: str = "none", tf32: bool = False

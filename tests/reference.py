@@ -121,3 +121,48 @@ def fp8_gemm(lhs, lhs_scales, rhs, rhs_scales):
     left = lhs.astype(np.float64) * np.repeat(lhs_scales[:m], BLOCK, axis=1)[:, :k]
     spread = np.repeat(np.repeat(rhs_scales, BLOCK, axis=0), BLOCK, axis=1)[:n, :k]
     return left @ (rhs.astype(np.float64) * spread).T
+
+
+E2M1 = np.float64([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
+
+
+def random_mxfp4(rng, *shape, exponents=(118, 123)):
+    """Codes and exponents for weights [...,N,K], as checkpoints store them."""
+    *channels, k = shape
+    codes = rng.integers(0, 256, (*channels, k // 2), np.uint8)
+    return codes, rng.integers(*exponents, (*channels, k // 32), np.uint8)
+
+
+def mxfp4_values(codes, exponents):
+    """[...,N,K]"""
+    nibbles = np.stack([codes & 15, codes >> 4], axis=-1).reshape(*exponents.shape, 32)
+    values = E2M1[nibbles] * 2.0 ** (exponents[..., None].astype(int) - 127)
+    return values.reshape(*codes.shape[:-1], 2 * codes.shape[-1])
+
+
+def unpack_mxfp4(weight, table_offsets, scale):
+    """Layout 1, from its description, to values [N,K]."""
+    n, k = len(scale), weight.shape[1]
+    words = weight.view(np.uint32).reshape(n // 16, k // 16, 8, 1, 4, 1)
+    odd, j = np.arange(2)[:, None, None], np.arange(4)
+    codes = words >> (4 * j + 16 * odd) & 7 | (words >> (8 * j + 7 - 4 * odd) & 1) << 3
+    values = E2M1[codes].transpose(0, 2, 3, 1, 4, 5).reshape(n, k)
+    tables = table_offsets.transpose(1, 0, 2).reshape(n, -1).repeat(32, axis=1)[:, :k] / 8
+    return values * 2 ** (tables - 8) * scale[:, None].astype(np.float64)
+
+
+def swiglu(x, alpha=1.0, limit=np.inf, up_offset=0.0):
+    gate, up = np.split(x.astype(np.float64), 2, axis=-1)
+    gate, up = np.minimum(gate, limit), np.clip(up, -limit, limit)
+    return gate * (1 + np.tanh(alpha * gate / 2)) / 2 * (up + up_offset)
+
+
+def dequantize_fp8(values, scales):
+    """From quantize_fp8's result, for either groupsize."""
+    if scales.ndim < values.ndim:
+        return values.astype(np.float64) * scales[..., None]
+    return values.astype(np.float64) * scales.repeat(BLOCK, axis=-1)[..., : values.shape[-1]]
+
+
+def dequantize_fp8_blocks(values, scales):
+    return dequantize_fp8(values, scales.repeat(BLOCK, axis=-2)[..., : values.shape[-2], :])

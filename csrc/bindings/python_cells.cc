@@ -7,12 +7,15 @@
 #include "bindings/python_arguments.h"
 #include "bindings/python_query.h"
 #include "core/build_info.h"
+#include "core/checks.h"
 #include "core/cpu/simd.h"
 #include "core/keys.h"
 #include "core/table.h"
 #include "gemm/formats/int4.h"
+#include "gemm/formats/mxfp4.h"
 #include "ops/fp8_block/op.h"
 #include "ops/matmul/op.h"
+#include "ops/moe/plan.h"
 
 namespace py = pybind11;
 using namespace py::literals;
@@ -107,6 +110,14 @@ py::tuple config_parts(std::string_view text) {
   return py::make_tuple(config.kernel, py::dict(py::cast(config.fields)));
 }
 
+template <int64_t (*kConvert)(int64_t, int)>
+int64_t for_experts(int64_t rows, int experts) {
+  if (experts < 1) fail("experts is ", experts, ", but must be a count of experts");
+  if (rows < 0) fail(rows, " is not a count of rows");
+  check_rows(rows, nullptr);
+  return kConvert(rows, experts);
+}
+
 py::dict build_info() {
   return py::dict("cuda"_a = cuda_version(), "cuda_archs"_a = cuda_archs(),
                   "compiler"_a = compiler_version(), "kernel_version"_a = kernel_version(),
@@ -154,6 +165,7 @@ void bind_cells(py::module_& module) {
   module.attr("CPU") = kCpu;
   module.attr("LADDER") = py::tuple(py::cast(kLadder));
   module.attr("LAYOUT_VERSION") = gemm::mixed_input::kLayoutVersion;
+  module.attr("MXFP4_LAYOUT_VERSION") = gemm::mixed_input::kMxfp4LayoutVersion;
 
   module.def("device_info", &describe_device, "device"_a);
   module.def("gpu_count", &gpu_count);
@@ -173,6 +185,11 @@ void bind_cells(py::module_& module) {
   for (const KeyFormat* format : KeyFormat::all()) define_key_printer(module, *format);
   module.def("fp8_block_m", &fp8_block::looked_up_m, "layout"_a, "rows"_a, "groups"_a = 1,
              "expected_m"_a = 0);
+  module.def("offsets_key_m", &for_experts<gemm::offsets_key_m>, "rows"_a, "experts"_a);
+  module.def("offsets_key_rows", &for_experts<gemm::offsets_key_rows>, "m"_a, "experts"_a);
+  module.def("moe_chunk_tokens", &moe::chunk_tokens, "tokens"_a, "top_k"_a);
+  module.def("moe_workspace_bytes", &moe::workspace_bytes, "tokens"_a, "top_k"_a, "hidden"_a,
+             "intermediate"_a, "experts"_a, "groupsize"_a = -1, "zero_points"_a = false);
 
   module.def("why_unsupported", &why_unsupported, "op"_a, "n"_a, "k"_a, "device"_a = py::none());
   module.def("parse_config", &config_parts, "config"_a);

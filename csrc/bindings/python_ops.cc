@@ -19,7 +19,7 @@ using Kind = Parameter::Kind;
 // Fills in one call from Python's objects, and keeps their memory alive while it runs.
 class PyCall : public Call {
  public:
-  explicit PyCall(const Schema& schema) : Call(schema), tuned_(schema.tuned) {
+  explicit PyCall(const Schema& schema) : Call(schema), looks_up_(schema.looks_up_configs) {
     owners_.reserve(schema.parameters.size() + 1);
   }
 
@@ -65,7 +65,7 @@ class PyCall : public Call {
   }
 
   void run(const CallOptions& options) {
-    const bool uses_table = tuned_ && options.config.empty();
+    const bool uses_table = looks_up_ && options.config.empty();
     if (uses_table) refresh_runtime();
     {
       const py::gil_scoped_release release;
@@ -75,7 +75,7 @@ class PyCall : public Call {
   }
 
  private:
-  bool tuned_;
+  bool looks_up_;
   int device_ = kCpu;
   std::vector<py::object> owners_;
 };
@@ -161,6 +161,7 @@ void bind_ops(py::module_& module) {
   py::class_<Schema>(module, "Op", py::is_final())
       .def_readonly("name", &Schema::name)
       .def_readonly("tuned", &Schema::tuned)
+      .def_readonly("looks_up_configs", &Schema::looks_up_configs)
       .def_readonly("in_paddle", &Schema::in_paddle)
       .def_readonly("on_host", &Schema::on_host)
       .def_property_readonly("arguments", &describe_arguments)

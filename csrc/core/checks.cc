@@ -74,6 +74,13 @@ void check_k(int64_t k, const char* source) {
 
 void check_rows(int64_t rows, const char* source) { check_limit('M', rows, source); }
 
+void check_total(const char* what, int64_t experts, int64_t size) {
+  if (experts > 0 && size > kLargestSize / experts) {
+    fail(experts, " groups of ", size, ' ', what, " are too many; the limit is ", kLargestSize,
+         " in all");
+  }
+}
+
 void check_limit(char letter, int64_t size, const char* source, int64_t limit) {
   if (size > limit) fail(size_label(letter, size, source), " is too large; the limit is ", limit);
 }
@@ -114,6 +121,13 @@ int64_t blocks_in(int64_t size, int64_t length) {
 Placement::Placement(const char* name, const Tensor& first)
     : first_name_(name), device_(first.device) {
   check_vectors(name, first);
+}
+
+Placement Placement::on_host(const char* name, const Tensor& first) {
+  if (first.device != kCpu) {
+    fail(name, " is on ", device_label(first.device), ", but must be on the cpu");
+  }
+  return {name, first};
 }
 
 void Placement::check_strided(const char* name, const Tensor& tensor) const {

@@ -22,6 +22,8 @@ void check_shape(const char* name, const Shape& shape, const Shape& needed, cons
 void check_n(int64_t n, const char* source = nullptr);
 void check_k(int64_t k, const char* source = nullptr);
 void check_rows(int64_t rows, const char* source);
+// Kernels index all experts' rows, and all their columns, in 32 bits.
+void check_total(const char* what, int64_t experts, int64_t size);
 // For M, N or K in an op that asks for no multiple.
 void check_limit(char letter, int64_t size, const char* source, int64_t limit = kLargestSize);
 
@@ -44,6 +46,8 @@ class Placement {
   Placement(const char* name, const Tensor& first);
   // Checks nothing yet, for an op that takes any alignment.
   Placement(const char* name, int device) : first_name_(name), device_(device) {}
+  // For an op that takes only tensors on the CPU.
+  static Placement on_host(const char* name, const Tensor& first);
 
   void check_strided(const char* name, const Tensor& tensor) const;
   void check_dense(const char* name, const Tensor& tensor) const;

@@ -49,8 +49,9 @@ struct Schema {
   std::vector<Parameter> parameters;  // As declared, which is their order in _core's function.
   // A framework's op takes the inputs, the attributes and, if tuned, a config.
   std::vector<Parameter> inputs, attributes, outputs;
-  bool tuned = false;    // It looks up a config.
-  bool on_host = false;  // It takes only tensors on the CPU, so a framework moves them.
+  bool tuned = false;             // It takes a config.
+  bool looks_up_configs = false;  // Also true of an op that is made of tuned ones.
+  bool on_host = false;           // It takes only tensors on the CPU, so a framework moves them.
   // Paddle copies every registered op's description at each eager call, so it gets no spare ones.
   bool in_paddle = true;
   std::shared_ptr<void> (*make_operands)() = nullptr;
@@ -130,6 +131,10 @@ class Describe {
 
   Describe& tuned() {
     schema_.tuned = true;
+    return looks_up_configs();
+  }
+  Describe& looks_up_configs() {
+    schema_.looks_up_configs = true;
     return *this;
   }
   Describe& on_host() {

@@ -12,12 +12,16 @@ from paddle_tune.frontend.framework import Framework
 def caller(framework: Framework) -> Callable[..., list[Any]]:
     """Gives call(op, *arguments): an op's inputs, its attributes and, if it is tuned, a config."""
     checks, run = Checks(framework), framework.run
-    ops = {name: (op.shortcut(framework.tensor_types), op.tuned) for name, op in _core.OPS.items()}
+    ops = {
+        name: (op.shortcut(framework.tensor_types), op.looks_up_configs, op.tuned)
+        for name, op in _core.OPS.items()
+    }
 
     def call(op: str, *given: Any) -> list[Any]:
-        shortcut, tuned = ops[op]
+        shortcut, looks_up, tuned = ops[op]
         arguments = shortcut(given) or checks.arguments(_core.OPS[op], given)
-        if tuned and runtime.refresh() and not arguments[-1] and framework.can_wait(arguments[0]):
+        is_forced = tuned and arguments[-1]
+        if looks_up and runtime.refresh() and not is_forced and framework.can_wait(arguments[0]):
             named = {
                 it[0]: value for it, value in zip(_core.OPS[op].arguments, arguments, strict=True)
             }

@@ -7,71 +7,22 @@
 #include "core/dispatch.h"
 #include "core/integer.h"
 #include "core/schema.h"
-#include "gemm/block_scaled.h"
+#include "ops/routing.h"
 
 namespace paddle_tune::fp8_block {
 namespace {
 
 using namespace gemm::block_scaled;
 
-// Kernels index all groups' rows, and all their columns, in 32 bits.
-void check_total(const char* what, int64_t groups, int64_t size) {
-  if (groups > 0 && size > kLargestSize / groups) {
-    fail(groups, " groups of ", size, ' ', what, " are too many; the limit is ", kLargestSize,
-         " in all");
-  }
-}
-
-struct Op {
-  using Problem = gemm::block_scaled::Problem;
-  using Args = gemm::block_scaled::Args;
-
-  static const std::vector<const Family*>& families() {
-    static const std::vector<const Family*> all = {
-        &cpu_family(),
-#ifdef PADDLE_TUNE_CUDA
-        &wgmma_family(),
-#endif
-    };
-    return all;
-  }
-
-  static void check_device(const DeviceInfo& device) {
-    check_is_hopper(device, "the block-scaled fp8 GEMMs need");
-  }
-
-  // A larger expected_m is a server's capacity, and says nothing more about the real counts.
-  static int64_t last_rung(const Problem& problem) {
-    return problem.layout == Layout::kMasked ? 1024 : kLadder.back();
-  }
-
-  static Keys<Problem> keys() {
-    return Keys<Problem>("fp8_block", "fp8_gemm")
-        .choice("layout", &Problem::layout,
-                {{Layout::kDense, "dense"},
-                 {Layout::kContiguous, "contiguous", "", "fp8_grouped_contiguous"},
-                 {Layout::kMasked, "masked", "", "fp8_grouped_masked"}})
-        .experts("groups", &Problem::groups,
-                 [](const Problem& problem) { return problem.layout != Layout::kDense; });
-  }
-
-  static void check_sizes(const Problem& problem) {
-    check_n(problem.n);
-    check_k(problem.k);
-    check_total("columns", problem.groups, problem.n);
-  }
-};
-
-const Dispatcher<Op>::Registration cells;
-
 struct Operands {
   Layout layout = Layout::kDense;
-  Tensor lhs;              // e4m3 [M,K]; masked: [G,M,K]
-  Tensor lhs_scales;       // float32 [M or more,Kb]; masked: [G,M or more,Kb]. Any strides.
-  Tensor rhs;              // e4m3 [N,K]; grouped: [G,N,K]
-  Tensor rhs_scales;       // float32 [Nb,Kb]; grouped: [G,Nb,Kb]
-  Tensor out;              // bfloat16
-  Tensor routing;          // int32. Contiguous: m_indices [M]. Masked: masked_m [G] or [G,1].
+  Tensor lhs;         // e4m3 [M,K]; masked: [G,M,K]
+  Tensor lhs_scales;  // float32 [M or more,Kb]; masked: [G,M or more,Kb]. Any strides.
+  Tensor rhs;         // e4m3 [N,K]; grouped: [G,N,K]
+  Tensor rhs_scales;  // float32 [Nb,Kb]; grouped: [G,Nb,Kb]
+  Tensor out;         // bfloat16
+  // int32. Contiguous: m_indices [M]. Masked: masked_m [G] or [G,1]. Offsets: running totals [G].
+  Tensor routing;
   int64_t expected_m = 0;  // Masked: a hint of the rows in a group.
   // The rest serve Paddle's op, which has all layouts in one. Paddle would copy strided scales, so
   // they come as the flat memory that they lie in.
@@ -81,6 +32,7 @@ struct Operands {
 };
 
 const char* routing_name(Layout layout) {
+  if (layout == Layout::kOffsets) return "offsets";
   return layout == Layout::kMasked ? "masked_m" : "m_indices";
 }
 
@@ -90,24 +42,20 @@ struct Sizes {
 
 Sizes checked_sizes(const Operands& operands) {
   const Shape &lhs = operands.lhs.shape, &rhs = operands.rhs.shape;
-  const bool grouped = operands.layout != Layout::kDense;
   const bool masked = operands.layout == Layout::kMasked;
   const char* const lhs_form = masked ? "[G, M, K]" : "[M, K]";
   check_rank("lhs", lhs, masked ? 3 : 2, lhs_form);
-  check_rank("rhs", rhs, grouped ? 3 : 2, grouped ? "[G, N, K]" : "[N, K]");
-  const Sizes sizes{grouped ? rhs[0] : 1, lhs[lhs.rank() - 2], rhs[rhs.rank() - 2], rhs.back()};
+  const Problem problem = checked_problem(operands.layout, "rhs", rhs);
+  const Sizes sizes{problem.groups, lhs[lhs.rank() - 2], problem.n, problem.k};
   const auto [groups, rows, n, k] = sizes;
-  check_n(n, "rhs");
-  check_k(k, "rhs");
   check_rows(rows, "lhs");
-  check_total("columns", groups, n);
   if (masked) check_total("rows", groups, rows);
   check_shape("lhs", lhs, masked ? Shape{groups, rows, k} : Shape{rows, k}, lhs_form);
   return sizes;
 }
 
 void check_scale_shapes(const Operands& operands, const Sizes& sizes) {
-  const int64_t n_blocks = blocks_in(sizes.n, kBlock), k_blocks = blocks_in(sizes.k, kBlock);
+  const int64_t k_blocks = blocks_in(sizes.k, kBlock);
   const Shape& lhs_scales = operands.lhs_scales.shape;
   // Spare rows are allowed: callers round them up to align a column-major buffer.
   const int64_t given = lhs_scales.rank() >= 2 ? lhs_scales[lhs_scales.rank() - 2] : 0;
@@ -117,13 +65,8 @@ void check_scale_shapes(const Operands& operands, const Sizes& sizes) {
   } else {
     check_shape("lhs scales", lhs_scales, {rows, k_blocks}, "[M, ceil(K/128)]");
   }
-  const Shape& rhs_scales = operands.rhs_scales.shape;
-  if (operands.layout == Layout::kDense) {
-    check_shape("rhs scales", rhs_scales, {n_blocks, k_blocks}, "[ceil(N/128), ceil(K/128)]");
-  } else {
-    check_shape("rhs scales", rhs_scales, {sizes.groups, n_blocks, k_blocks},
-                "[G, ceil(N/128), ceil(K/128)]");
-  }
+  check_weight_scales("rhs scales", operands.rhs_scales.shape,
+                      {operands.layout, 0, sizes.n, sizes.k, static_cast<int>(sizes.groups)});
 }
 
 void check_placement(const Operands& operands, const Tensor& out) {
@@ -146,9 +89,9 @@ Shape output_shape(const Operands& operands) {
     if (!operands.routing.shape.matches({sizes.groups, 1})) {
       check_shape("masked_m", operands.routing.shape, {sizes.groups}, "[G, 1] or [G]");
     }
-    if (operands.expected_m < 0) {
-      fail("expected_m is ", operands.expected_m, ", but must be a count of rows");
-    }
+    check_expected_m(operands.expected_m);
+  } else if (operands.layout == Layout::kOffsets) {
+    check_shape("offsets", operands.routing.shape, {sizes.groups}, "[G]");
   }
   return operands.lhs.shape.without_last().with_last(sizes.n);
 }
@@ -199,11 +142,6 @@ void restore_strided_scales(Operands& operands) {
   }
 }
 
-int64_t key_m(Layout layout, int64_t rows, int groups, int64_t expected_m) {
-  if (layout == Layout::kMasked) return std::min(std::max<int64_t>(expected_m, 1), rows);
-  return layout == Layout::kContiguous ? ceil_div(rows, std::max(groups, 1)) : rows;
-}
-
 void run(Layout layout, Operands& operands, const CallOptions& options) {
   const Tensor& out = operands.out;
   operands.layout = layout;
@@ -217,6 +155,10 @@ void run(Layout layout, Operands& operands, const CallOptions& options) {
   const auto* const routing = static_cast<const int32_t*>(operands.routing.data);
   if (out.device == kCpu && layout == Layout::kContiguous) check_m_indices(routing, rows, groups);
   if (out.device == kCpu && layout == Layout::kMasked) check_masked_m(routing, rows, groups);
+  if (out.device == kCpu && layout == Layout::kOffsets) {
+    gemm::checked_expert_rows({layout, static_cast<int>(groups), static_cast<int>(rows), routing},
+                              "offsets");
+  }
   if (groups == 0) return;
 
   Args args;
@@ -270,6 +212,9 @@ const Schema::Registration schemas[] = {
         .input("masked_m", &Operands::routing)
         .attribute("expected_m", &Operands::expected_m)
         .not_in_paddle(),
+    describe("fp8_grouped_gemm_offsets", run_as<Layout::kOffsets>)
+        .input("offsets", &Operands::routing)
+        .not_in_paddle(),
     describe("fp8_block_gemm", run_any_layout)
         .input("routing", &Operands::any_routing)
         .attribute("layout", &Operands::layout_number)
@@ -279,11 +224,4 @@ const Schema::Registration schemas[] = {
 };
 
 }  // namespace
-
-int64_t looked_up_m(const std::string& layout, int64_t rows, int experts, int64_t expected_m) {
-  static const Keys<Problem> keys = Op::keys();
-  const Problem variant = *keys.problem_of({keys.name_of({layout, std::nullopt})});
-  return key_m(variant.layout, rows, experts, expected_m);
-}
-
 }  // namespace paddle_tune::fp8_block

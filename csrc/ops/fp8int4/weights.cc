@@ -21,15 +21,37 @@ constexpr float kLargestWeight = 7;
 struct Panel {
   int64_t k, end_k, column;
   int columns;
+  int64_t expert;  // -1 for a single matrix.
 };
+
+// The panel's expert's part of a tensor, if there is a stack of them.
+Tensor part_of(Tensor tensor, const Panel& panel) {
+  if (panel.expert < 0) return tensor;
+  tensor.shape = Shape(tensor.shape.begin() + 1, tensor.shape.rank() - 1);
+  tensor.strides = {};
+  tensor.data = static_cast<char*>(tensor.data) +
+                panel.expert * tensor.shape.elements() * size_of(tensor.dtype);
+  return tensor;
+}
+
+// Of [K,N] or [E,K,N].
+int64_t k_of(const Shape& shape) { return shape[shape.rank() - 2]; }
+Shape experts_of(const Shape& shape) { return shape.without_last().without_last(); }
 
 template <class Task>
 void for_each_panel(const Shape& k_by_n, int64_t height, const Task& task) {
-  const int64_t k = k_by_n[0], n = k_by_n[1], across = ceil_div(n, kPanelWidth);
-  cpu::parallel_for(ceil_div(k, height) * across, 4.0 * k * n, [&](int64_t index) {
-    const int64_t top = index / across * height, left = index % across * kPanelWidth;
-    task(Panel{top, std::min(top + height, k), left,
-               static_cast<int>(std::min<int64_t>(kPanelWidth, n - left))});
+  const int64_t k = k_of(k_by_n), n = k_by_n.back(), across = ceil_div(n, kPanelWidth);
+  const int64_t panels = ceil_div(k, height) * across, experts = experts_of(k_by_n).elements();
+  cpu::parallel_for(experts * panels, 4.0 * k_by_n.elements(), [&](int64_t index) {
+    const int64_t top = index % panels / across * height, left = index % across * kPanelWidth;
+    const int64_t expert = k_by_n.rank() == 3 ? index / panels : -1;
+    try {
+      task(Panel{top, std::min(top + height, k), left,
+                 static_cast<int>(std::min<int64_t>(kPanelWidth, n - left)), expert});
+    } catch (const ValueError& error) {
+      if (expert < 0) throw;
+      fail("in expert ", expert, ", ", error.what());
+    }
   });
 }
 
@@ -138,20 +160,17 @@ void check_range(const Tensor& q, const Panel& panel) {
 }
 
 Shape packed_shape_of(const char* name, const Shape& k_by_n) {
-  check_rank(name, k_by_n, 2, "[K, N]");
-  check_k(k_by_n[0], name);
-  check_n(k_by_n[1], name);
-  return {blocks_in(k_by_n[1], 2), k_by_n[0]};
+  if (k_by_n.rank() != 3) check_rank(name, k_by_n, 2, "[K, N] or [E, K, N]");
+  check_k(k_of(k_by_n), name);
+  check_n(k_by_n.back(), name);
+  return experts_of(k_by_n).with_last(blocks_in(k_by_n.back(), 2)).with_last(k_of(k_by_n));
 }
 
 // Checks a [K,N] matrix against its packed form.
 Placement check_pair(const char* name, const Tensor& matrix, const Tensor& weight) {
   check_dtype("weight", weight, {DType::kInt8});
   check_shape("weight", weight.shape, packed_shape_of(name, matrix.shape), "[N/2, K]");
-  if (matrix.device != kCpu) {
-    fail(name, " is on ", device_label(matrix.device), ", but must be on the cpu");
-  }
-  const Placement placement(name, matrix);
+  const Placement placement = Placement::on_host(name, matrix);
   placement.check_dense("weight", weight);
   return placement;
 }
@@ -160,18 +179,19 @@ Placement check_pair(const char* name, const Tensor& matrix, const Tensor& weigh
 
 Shape packed_shape(const Shape& k_by_n) { return packed_shape_of("the weights", k_by_n); }
 
-Shape unpacked_shape(const Shape& packed) {
-  check_rank("weight", packed, 2, "[N/2, K]");
-  const int64_t n = packed[0] < 0 ? kUnknownSize : 2 * packed[0];
-  check_k(packed[1], "weight");
-  check_n(n, "weight");
-  return {packed[1], n};
+Shape unpacked_shape(const Shape& packed, const char* name) {
+  if (packed.rank() != 3) check_rank(name, packed, 2, "[N/2, K] or [E, N/2, K]");
+  const int64_t pairs = packed[packed.rank() - 2], n = pairs < 0 ? kUnknownSize : 2 * pairs;
+  check_k(packed.back(), name);
+  check_n(n, name);
+  return experts_of(packed).with_last(packed.back()).with_last(n);
 }
 
 Shape scale_shape(const Shape& k_by_n, int groupsize) {
   packed_shape(k_by_n);
-  if (checked_groupsize(groupsize) == 0) return {k_by_n[1]};
-  return {blocks_in(k_by_n[0], groupsize), k_by_n[1]};
+  Shape shape = experts_of(k_by_n);
+  if (checked_groupsize(groupsize)) shape.push_back(blocks_in(k_of(k_by_n), groupsize));
+  return shape.with_last(k_by_n.back());
 }
 
 int checked_groupsize(int groupsize) {
@@ -187,9 +207,10 @@ void quantize(const Tensor& w, int groupsize, const Tensor& weight, const Tensor
   const bool grouped = checked_groupsize(groupsize) != 0;
   check_shape("scale", scale.shape, scale_shape(w.shape, groupsize),
               grouped ? "[ceil(K/groupsize), N]" : "[N]");
-  const int64_t height = grouped ? groupsize : w.shape[0];
+  const int64_t height = grouped ? groupsize : k_of(w.shape);
   for_each_panel(w.shape, height, [&](const Panel& panel) {
-    quantize_panel(w, panel, weight, scale, panel.k / height * w.shape[1] + panel.column);
+    quantize_panel(part_of(w, panel), panel, part_of(weight, panel), part_of(scale, panel),
+                   panel.k / height * w.shape.back() + panel.column);
   });
 }
 
@@ -197,10 +218,11 @@ void pack(const Tensor& q, const Tensor& weight) {
   check_dtype("q", q, {DType::kInt8});
   check_pair("q", q, weight);
   for_each_panel(q.shape, kPanelHeight, [&](const Panel& panel) {
-    check_range(q, panel);
-    pack_panel(panel, weight, [&](int64_t k, int8_t* row) {
-      std::copy_n(static_cast<const int8_t*>(q.data) + k * q.shape[1] + panel.column, panel.columns,
-                  row);
+    const Tensor own = part_of(q, panel);
+    check_range(own, panel);
+    pack_panel(panel, part_of(weight, panel), [&](int64_t k, int8_t* row) {
+      std::copy_n(static_cast<const int8_t*>(own.data) + k * own.shape[1] + panel.column,
+                  panel.columns, row);
     });
   });
 }
@@ -209,13 +231,14 @@ void unpack(const Tensor& weight, const Tensor& q) {
   check_dtype("q", q, {DType::kInt8});
   check_shape("q", q.shape, unpacked_shape(weight.shape), "[K, N]");
   check_pair("q", q, weight);
-  const int64_t total_k = q.shape[0], n = q.shape[1];
+  const int64_t total_k = k_of(q.shape), n = q.shape.back();
   for_each_panel(q.shape, kPanelHeight, [&](const Panel& panel) {
+    const auto* const packed = static_cast<const uint8_t*>(part_of(weight, panel).data);
+    auto* const matrix = static_cast<int8_t*>(part_of(q, panel).data);
     for (int64_t k = panel.k; k < panel.end_k; k += kAtomSize) {
       for (int64_t column = panel.column; column < panel.column + panel.columns; column += 2) {
-        const uint8_t* const run =
-            static_cast<const uint8_t*>(weight.data) + byte_offset(k, column, total_k);
-        int8_t* pair = static_cast<int8_t*>(q.data) + k * n + column;
+        const uint8_t* const run = packed + byte_offset(k, column, total_k);
+        int8_t* pair = matrix + k * n + column;
         for (int row = 0; row < kAtomSize; ++row, pair += n) {
           pair[0] = decode_nibble(run[row] & 15);
           pair[1] = decode_nibble(run[row] >> 4);

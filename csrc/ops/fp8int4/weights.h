@@ -5,9 +5,10 @@
 
 namespace paddle_tune::fp8int4 {
 
-// These check their argument, whose sizes may be unknown.
-Shape packed_shape(const Shape& k_by_n);                // [N/2,K]
-Shape unpacked_shape(const Shape& packed);              // [K,N]
+// These check their argument, whose sizes may be unknown. Here and below, a stack of experts adds a
+// first dimension to each tensor.
+Shape packed_shape(const Shape& k_by_n);                                 // [N/2,K]
+Shape unpacked_shape(const Shape& packed, const char* name = "weight");  // [K,N]
 Shape scale_shape(const Shape& k_by_n, int groupsize);  // [N], or [ceil(K/groupsize),N]
 
 // scale = absmax / 7, rounded to its dtype; q = w / scale, halves away from zero, within -7..7.
