@@ -1,6 +1,7 @@
 // Paddle's tensors and errors as the core's, and back.
 #pragma once
 
+#include <algorithm>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -9,7 +10,12 @@
 #include "core/tensor.h"
 #include "paddle/common/enforce.h"
 #include "paddle/phi/api/all.h"
+
+// The class is the same with CUDA, but its header would then need those of cuBLAS and cuDNN.
+#pragma push_macro("PADDLE_WITH_CUDA")
+#undef PADDLE_WITH_CUDA
 #include "paddle/phi/core/dense_tensor.h"
+#pragma pop_macro("PADDLE_WITH_CUDA")
 
 namespace paddle_tune {
 
@@ -61,6 +67,15 @@ inline void set_dtype(Tensor& tensor, paddle::DataType wanted) {
   }
 }
 
+// In a static program, a dense tensor may carry the strides of a shape that it had before. They
+// then run past its memory, or make elements overlap other than by a broadcast.
+inline bool has_stale_strides(const Tensor& tensor, int64_t bytes) {
+  const int64_t span = tensor.span();
+  if (span < 0 || span > bytes / std::max<int64_t>(tensor.element_bytes(), 1)) return true;
+  return span < tensor.shape.elements() &&
+         std::count(tensor.strides.begin(), tensor.strides.end(), 0) == 0;
+}
+
 inline Tensor view(const paddle::Tensor& tensor) {
   if (!tensor.is_dense_tensor())
     fail<TypeError>("a tensor is sparse or distributed, but must be dense");
@@ -73,16 +88,10 @@ inline Tensor view(const paddle::Tensor& tensor) {
   if (!tensor.has_allocation()) fail("a tensor of shape ", result.shape, " holds no data");
   result.device = device_of(tensor);
   result.data = const_cast<void*>(dense.data());
-  // In a static program, a dense tensor may carry the strides of a shape that it had before.
   if (meta.strides.size() != meta.dims.size()) return result;
   result.strides = Shape(meta.strides.Get(), meta.strides.size());
-  if (result.is_contiguous()) {
+  if (result.is_contiguous() || has_stale_strides(result, dense.capacity() - meta.offset))
     result.strides = {};
-  } else {
-    const int64_t span = result.span(), room = dense.capacity() - meta.offset;
-    if (span < 0 || span > room / static_cast<int64_t>(phi::SizeOf(meta.dtype)))
-      result.strides = {};
-  }
   return result;
 }
 
