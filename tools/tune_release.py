@@ -12,46 +12,59 @@ import sys
 from pathlib import Path
 
 from paddle_tune import cli
-from paddle_tune.cli.arguments import Parser, add_model_arguments, add_rung_arguments, rungs_of
+from paddle_tune.cli import arguments
 from paddle_tune.errors import InputError
 from paddle_tune.models import load_model
+from paddle_tune.models.variants import without_variants
 from paddle_tune.printing import notice, notice_some
 from paddle_tune.store import config_file, files
-from paddle_tune.tuning import plan
+from paddle_tune.tuning import selection
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = Parser(description=__doc__)
-    add_model_arguments(parser, required=True)
-    add_rung_arguments(parser)
+    parser = arguments.Parser(description=__doc__)
+    arguments.add_model_arguments(parser, required=True)
+    arguments.add_layer_arguments(parser)
+    arguments.add_variant_arguments(parser)
+    arguments.add_rung_arguments(parser)
     parser.add_argument(
         "--output-dir", type=Path, default=Path("release"), help="default: %(default)s"
     )
     parser.add_argument(
         "--ops",
         choices=("fp8int4", "grouped", "both"),
-        help="the tuning commands to run (default: fp8int4, or both for a model with experts)",
+        help="the tuning commands to run (default: those of the checkpoint's formats; else "
+        "fp8int4, or both for a model with experts)",
     )
-    parser.add_argument("--groupsize", type=int, default=-1, help="of the int4 weights")
-    parser.add_argument("--zero-points", action="store_true", help="groups with zero points")
-    parser.add_argument("--fast-accum", action="store_true", help="the fast_accum=True variant")
     parser.add_argument("--device", choices=("auto", "gpu", "cpu"), default="auto")
     return parser.parse_args()
 
 
+def flags(args: argparse.Namespace, *names: str) -> list[str]:
+    """Those of these flags that were given, to pass on."""
+    values = {f"--{name}": getattr(args, name.replace("-", "_")) for name in names}
+    given = {flag: it for flag, it in values.items() if it is not None and it is not False}
+    return [flag if it is True else f"{flag}={it}" for flag, it in given.items()]
+
+
+def commands_and_ops(args: argparse.Namespace) -> tuple[list[str], set[str]]:
+    """The commands to run, and the ops that they will tune."""
+    weights = arguments.weights_of(args)
+    override = weights.override()
+    layers = arguments.layers_of(args, load_model(args.model), override, lambda message: None)
+    layers = without_variants(layers) if override else layers
+    usual = selection.COMMANDS if any(layer.experts for layer in layers) else ["fp8int4"]
+    asked = selection.COMMANDS if args.ops == "both" else [args.ops]
+    commands = list(asked if args.ops else selection.commands_for(layers) or usual)
+    return commands, {it.op for it in selection.plan_model(layers, commands, weights).shapes}
+
+
 def release() -> int:
     args = parse_arguments()
-    tp, ep, rungs = args.tp or 1, args.ep or 1, rungs_of(args)
-    layers = load_model(args.model).layers(tp, ep)
-    choice = args.ops or ("both" if any(layer.experts for layer in layers) else "fp8int4")
-    commands = ["fp8int4", "grouped"] if choice == "both" else [choice]
-    scales = args.groupsize, args.zero_points, args.fast_accum
-    served = [op for command in commands for op in plan.ops_of(command, *scales)]
-    ops = {shape.op for shape in plan.model_shapes(layers, served)}
-    shared = [f"--model={args.model}", f"--tp={tp}", f"--ep={ep}", f"--device={args.device}"]
+    rungs, (commands, ops) = arguments.rungs_of(args), commands_and_ops(args)
+    shared = flags(args, "model", "tp", "ep", "experts", "unfused", "device")
     shared += ["--m", *map(str, rungs)] if rungs else []
-    variant = [f"--groupsize={args.groupsize}", *(["--zero-points"] if args.zero_points else [])]
-    variant += ["--fast-accum"] if args.fast_accum else []
+    variant = flags(args, "groupsize", "zero-points", "fast-accum", "mxfp4")
 
     folder = args.output_dir.absolute()
     if folder.exists() and not folder.is_dir():
@@ -61,13 +74,13 @@ def release() -> int:
     certificate.unlink(missing_ok=True)  # It vouched for an earlier file.
 
     for command in commands:
-        own = variant if command == "fp8int4" else []
+        own = variant if command == "fp8int4" else ["--all-layers"] * bool(variant)
         if status := cli.main([command, *shared, *own, "--output", artefact]):
             return status
     if status := cli.main(["report", artefact, "--output", str(folder / "report.html")]):
         return status
     with contextlib.redirect_stdout(io.StringIO()) as printed:
-        status = cli.main(["verify", artefact, *shared, "--json", "--op", *sorted(ops)])
+        status = cli.main(["verify", artefact, *shared, *variant, "--json", "--op", *sorted(ops)])
     verdict = json.loads(printed.getvalue() or "{}")
     for kind in ("warning", "problem"):
         notice_some([f"{kind}: {remark['message']}" for remark in verdict.get(f"{kind}s", [])])

@@ -55,11 +55,15 @@ void bind_measure(py::module_& module) {
            [](Workbench& self, size_t bytes) {
              return reinterpret_cast<uintptr_t>(self.allocate(bytes));
            })
-      .def("fill",
-           [](Workbench& self, uintptr_t address, size_t count, const std::string& dtype,
-              uint64_t seed, float low, float high) {
-             self.fill(pointer(address), count, {dtype_named(dtype), seed, low, high});
-           })
+      .def(
+          "fill",
+          [](Workbench& self, uintptr_t address, size_t count, const std::string& dtype,
+             uint64_t seed, float low, float high, uint32_t step) {
+            if (step == 0) fail("step is 0, but must be 1 or more");
+            self.fill(pointer(address), count, {dtype_named(dtype), seed, low, high, step});
+          },
+          py::arg("address"), py::arg("count"), py::arg("dtype"), py::arg("seed"), py::arg("low"),
+          py::arg("high"), py::arg("step") = 1)
       .def("poison", [](Workbench& self, uintptr_t address,
                         size_t count) { self.poison(pointer(address), count); })
       .def("count_poisoned",

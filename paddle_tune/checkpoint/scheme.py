@@ -36,6 +36,15 @@ class Variant:
     zero_points: bool = False
     problem: str = ""  # Why the format is "unsupported".
 
+    @property
+    def name(self) -> str:
+        """Such as "int4.g128.zeros"."""
+        groups = f".g{self.groupsize}" if self.format == "int4" and self.groupsize > 0 else ""
+        return self.format + groups + ".zeros" * self.zero_points
+
+
+MXFP4 = Variant("mxfp4", MXFP4_GROUPSIZE)
+
 
 @dataclass(frozen=True)
 class Scheme:
@@ -57,7 +66,7 @@ class Scheme:
         if self.layout == "unsupported" or self.reordered:
             return Variant("unsupported", problem=self.problem or ACTIVATION_ORDER)
         if self.layout == "mxfp4":
-            return _uncut(Variant("mxfp4", MXFP4_GROUPSIZE), k_share, MXFP4_GROUPSIZE)
+            return _uncut(MXFP4, k_share, MXFP4_GROUPSIZE)
         if self.layout == "fp8_block":
             return _uncut(Variant("fp8_block", FP8_BLOCK), k_share, FP8_BLOCK)
         if self.groupsize == PER_CHANNEL:  # Our ops take zero points only with groups.

@@ -3,12 +3,19 @@
 import argparse
 import re
 import sys
-from collections.abc import Iterable, Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from paddle_tune.errors import InputError, excerpt
+from paddle_tune.models import Layer, Model
 from paddle_tune.models.presets import PRESETS
+from paddle_tune.models.variants import rank_layers
+from paddle_tune.printing import notice
 from paddle_tune.store.cell import LARGEST_SIZE, Reach
+
+if TYPE_CHECKING:
+    from paddle_tune.checkpoint import Variant
+    from paddle_tune.tuning.selection import Weights
 
 
 class Parser(argparse.ArgumentParser):
@@ -134,3 +141,53 @@ def add_model_arguments(
         metavar="P",
         help="expert-parallel size; above 1, experts are whole and their count is divided",
     )
+
+
+def add_layer_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--experts",
+        type=positive_int,
+        metavar="E",
+        help="experts on one GPU, redundant ones included (default: a model's over --ep)",
+    )
+    parser.add_argument(
+        "--unfused", action="store_true", help="a model's q, k, v, gate and up as separate GEMMs"
+    )
+
+
+def layers_of(
+    args: argparse.Namespace,
+    model: Model,
+    override: "Variant | None" = None,
+    notify: Callable[[str], None] = notice,
+) -> list[Layer]:
+    return rank_layers(
+        model,
+        args.tp or 1,
+        args.ep or 1,
+        experts=args.experts,
+        unfused=args.unfused,
+        override=override,
+        notify=notify,
+    )
+
+
+def add_variant_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group(
+        "the 4-bit variant", "Any of these overrides a model's checkpoint, for every layer."
+    )
+    group.add_argument(
+        "--groupsize",
+        type=int,
+        metavar="G",
+        help="32, 64, 128, or -1 for per channel (default: the checkpoint's, else -1)",
+    )
+    group.add_argument("--zero-points", action="store_true", help="groups with zero points")
+    group.add_argument("--fast-accum", action="store_true", help="the fast_accum=True variant")
+    group.add_argument("--mxfp4", action="store_true", help="MXFP4 weights in place of int4")
+
+
+def weights_of(args: argparse.Namespace) -> "Weights":
+    from paddle_tune.tuning.selection import Weights  # Needs the core.
+
+    return Weights(args.groupsize, args.zero_points, args.fast_accum, args.mxfp4)

@@ -11,20 +11,23 @@ from paddle_tune.cli.arguments import (
     add_list,
     add_model_arguments,
     add_rung_arguments,
+    layers_of,
     positive_int,
     rungs_of,
     whole_number,
 )
 from paddle_tune.errors import InputError, excerpt
 from paddle_tune.models import load_model
+from paddle_tune.models.variants import by_variant, without_variants
 from paddle_tune.printing import counted, notice, notice_some
 from paddle_tune.runtime.misses import read_misses
 from paddle_tune.store import config_file, files
 from paddle_tune.store.cell import Cell
-from paddle_tune.tuning import plan, registry
+from paddle_tune.tuning import plan, registry, selection
 from paddle_tune.tuning.job import DEFAULT_TIMEOUT, Machine, Settings, Worker
 from paddle_tune.tuning.op import Op, Shape
 from paddle_tune.tuning.search import EXHAUSTIVE, FAST
+from paddle_tune.tuning.selection import Weights
 from paddle_tune.tuning.session import (
     Session,
     deadline_in,
@@ -102,6 +105,8 @@ def check_source(args: argparse.Namespace, *variant_flags: str) -> None:
         raise InputError("give exactly one of --n with --k, --model and --from-misses")
     if args.model is None and (args.tp or args.ep):
         raise InputError("--tp and --ep split a model; give --model, or sizes that are split")
+    if args.model is None and getattr(args, "unfused", False):
+        raise InputError("--unfused takes a model's layers apart; give --model")
     for flag in variant_flags:
         if args.from_misses is not None and getattr(args, flag.replace("-", "_")):
             raise InputError(f"--from-misses names its own variants; drop --{flag}")
@@ -118,21 +123,35 @@ def sizes_of(args: argparse.Namespace) -> list[tuple[int, int]]:
 
 def shapes_of_sizes(args: argparse.Namespace, ops: Sequence[Op]) -> list[Shape]:
     """--n and --k under these ops, whose counts come from the flags of the same names."""
+    if sizes_of(args) and not args.experts and any("expert" in op.kinds for op in ops):
+        raise InputError("the grouped layouts need --experts; give it, or --layout dense")
     return plan.checked(
         Shape(op.with_counts_of(args).name, n, k) for n, k in sizes_of(args) for op in ops
     )
 
 
-def model_shapes(args: argparse.Namespace, ops: Sequence[Op]) -> list[Shape]:
-    """The model's shapes under these ops. Names the layers that they cannot take."""
-    layers = plan.served_layers(load_model(args.model).layers(args.tp or 1, args.ep or 1), ops)
-    if not any(layer.supported for layer in layers):
-        reason = layers[0].problem if layers else "it has no experts; use --layout dense"
+def model_shapes(
+    args: argparse.Namespace, command: str, weights: Weights | None = None, as_stored: bool = True
+) -> list[Shape]:
+    """The model's shapes under a command's ops. Names the layers that it leaves out."""
+    notes: list[str] = []
+    override = weights.override() if weights else None
+    layers = layers_of(args, load_model(args.model), override, notes.append)
+    if not as_stored:
+        if stored := by_variant(layers):
+            notes.append(f"taking every layer as fp8_block; the checkpoint has {stored}")
+        layers = without_variants(layers)
+    if "dense" not in (args.layout or ["dense"]) and not any(it.experts for it in layers):
+        raise InputError(
+            f"{args.model} has no layer to tune: it has no experts; use --layout dense"
+        )
+    shapes, left_out = selection.plan_model(layers, [command], weights, args.layout)
+    if not shapes:
+        reason = left_out[0].removeprefix(selection.SKIPPING)
         raise InputError(f"{args.model} has no layer to tune: {reason}")
-    for layer in layers:
-        if not layer.supported:
-            notice(f"skipping a layer: {layer.problem}")
-    return plan.model_shapes(layers, ops)
+    for note in notes + left_out:
+        notice(note)
+    return shapes
 
 
 def tune_as_asked(

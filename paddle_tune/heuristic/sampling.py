@@ -18,6 +18,7 @@ LARGEST_SMALL_M = 128
 MOST_SHAPES = 20_000
 
 _MOST_REJECTIONS = 20_000  # In a row.
+_HELD_OVER_MOVED = 4  # A call of few rows reads few experts, but all must fit in memory.
 
 
 class Limits(NamedTuple):
@@ -81,13 +82,20 @@ def _shapes(variant: str, cells_per_shape: int, seed: int, limits: Limits) -> It
 
 
 def _fitting_rungs(op: str, n: int, k: int, limits: Limits) -> list[int]:
-    rungs, largest = [], registry.parse(op).largest_usual_m
+    described = registry.parse(op)
+    rungs, largest = list[int](), described.largest_usual_m
+    if "expert" in described.kinds and _weight_bytes(op, n, k) > _HELD_OVER_MOVED * limits.bytes:
+        return []
     for m in LADDER:
         call = describe(Cell(op, m, n, k))
         if m > largest or call.flops > limits.flops or call.bytes > limits.bytes:
             break
         rungs.append(m)
     return rungs
+
+
+def _weight_bytes(op: str, n: int, k: int) -> int:
+    return sum(it.size for it in describe(Cell(op, 1, n, k)).operands().values() if it.is_weight)
 
 
 def _pick_rungs(rungs: list[int], count: int, *seed: object) -> list[int]:

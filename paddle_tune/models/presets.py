@@ -48,6 +48,11 @@ PRESETS = {
 
 def load_layers(model: str, tp: int = 1, ep: int = 1) -> list[Layer]:
     """One rank's layers, from a model's folder, its config.json, or else a preset's name."""
+    return find_model(model, tp, ep).layers(tp, ep)
+
+
+def find_model(model: str, tp: int = 1, ep: int = 1) -> Model:
+    """As `load_model`, but also by a preset's name, which is refused if it is to be split."""
     is_path = os.path.isfile(model) or os.path.exists(os.path.join(model, "config.json"))
     if model in PRESETS and not is_path:
         if (tp, ep) != (1, 1):
@@ -55,13 +60,13 @@ def load_layers(model: str, tp: int = 1, ep: int = 1) -> list[Layer]:
                 f"the preset {model} has fixed shapes, which --tp and --ep cannot split; "
                 "give the model's folder"
             )
-        return _as_model(PRESETS[model]).layers()
+        return _as_model(PRESETS[model])
     if not os.path.exists(model):
         raise InputError(
             f"unknown model {excerpt(model, 200)}: there is no such folder or file; give the "
             f"path of a model's folder or of its config.json, or one of {', '.join(PRESETS)}"
         )
-    return load_model(model).layers(tp, ep)
+    return load_model(model)
 
 
 def _as_model(preset: _Preset) -> Model:

@@ -103,6 +103,15 @@ class Model:
         """With q, k, v, gate and up as GEMMs of their own. Routed experts stay fused."""
         return replace(self, weights=tuple(part for it in self.weights for part in it.unfused()))
 
+    def with_experts_on_a_rank(self, count: int, ep: int) -> "Model":
+        """Redundant experts make a rank's count another than the model's over `ep`."""
+        for name, size in (("experts", count), ("ep", ep)):
+            _check_count(name, size)
+        if not any(it.experts for it in self.weights):
+            raise InputError("the model has no experts; drop --experts")
+        weights = (it._replace(experts=count * ep) if it.experts else it for it in self.weights)
+        return replace(self, weights=tuple(weights))
+
     def layers(self, tp: int = 1, ep: int = 1) -> list[Layer]:
         """With `ep` above 1, experts stay whole and their count is divided."""
         self._check(tp, ep)
@@ -121,8 +130,7 @@ class Model:
 
     def _check(self, tp: int, ep: int) -> None:
         for name, size in (("tp", tp), ("ep", ep)):
-            if type(size) is not int or size < 1:
-                raise InputError(f"{name} must be a whole number from 1 up, not {size!r}")
+            _check_count(name, size)
         if split := self._undivided(tp, ep):
             raise InputError(
                 f"tp={tp} does not divide the model's {split.units} {split.what}; "
@@ -132,7 +140,7 @@ class Model:
             if weight.experts % ep:
                 raise InputError(
                     f"ep={ep} does not divide the model's {weight.experts} experts; "
-                    f"give a divisor of {weight.experts}"
+                    f"give a divisor of {weight.experts}, or a rank's count as --experts"
                 )
 
     def _undivided(self, tp: int, ep: int) -> Split | None:
@@ -161,6 +169,11 @@ class Model:
             return f"{fault}, and no TP size makes it one"
         nearest = min(working, key=lambda other: abs(other - tp))
         return f"{fault}; tp={nearest} gives {shape(nearest)[axis]}, which is"
+
+
+def _check_count(name: str, size: int) -> None:
+    if type(size) is not int or size < 1:
+        raise InputError(f"{name} must be a whole number from 1 up, not {size!r}")
 
 
 def _follows_tp(weight: Weight, ep: int) -> bool:

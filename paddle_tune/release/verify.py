@@ -8,6 +8,7 @@ from typing import NamedTuple
 from paddle_tune import _core
 from paddle_tune._core import LADDER
 from paddle_tune.errors import excerpt
+from paddle_tune.models.variants import by_variant
 from paddle_tune.release import devices
 from paddle_tune.release.coverage import Coverage, Requirement, measure_coverage, quantised_layers
 from paddle_tune.release.devices import Target
@@ -22,7 +23,7 @@ _MOST_LISTED_RUNGS = 6
 
 
 class Remark(NamedTuple):
-    check: str  # "format", "device", "config", "coverage", "layer", "output" or "build".
+    check: str  # "format", "device", "config", "coverage", "layer", "variant", "output", "build".
     message: str
     key: str | None = None
     device: str | None = None
@@ -138,6 +139,12 @@ def _note_coverage(
         layers = ", ".join(layer.name for layer in coverage.left_out)
         message = f"not checked, as none of {', '.join(summary.ops)} runs them: {layers}"
         verdict.warnings.append(Remark("coverage", message, device=name))
+    if coverage.foreign:
+        message = (
+            f"{', '.join(op.recipe for op in coverage.foreign)} would serve only if the weights "
+            f"were quantised anew: the checkpoint has {by_variant(model.layers)}"
+        )
+        verdict.warnings.append(Remark("variant", message, device=name))
     if coverage.required and model.rungs is None and devices.is_cpu(name):
         largest = max(cell.m for cell in coverage.required)
         message = f"on the CPU, coverage is checked only up to M={largest}; --m-max sets the end"

@@ -39,7 +39,7 @@ class Arena:
 
     def lay_out(self, operands: dict[str, Operand]) -> None:
         """Replaces the last layout. Raises MemoryError if this one does not fit."""
-        weight_bytes = sum(_stride(each) for each in operands.values() if each.is_weight)
+        weight_bytes = sum(_stride(it) * it.read_share for it in operands.values() if it.is_weight)
         wanted = math.ceil(_L2_PASSES * self._l2_bytes / weight_bytes) if weight_bytes else 1
         self.copies = min(max(wanted, 1), MOST_CALLS)
         self._operands, self._offsets, end = operands, {}, 0
@@ -57,7 +57,8 @@ class Arena:
     @property
     def period(self) -> int:
         """After this many calls, the operands repeat."""
-        return math.lcm(*map(self._copies_of, self._operands))
+        passes = (self.copies * each.passes for each in self._operands.values())
+        return math.lcm(*map(self._copies_of, self._operands), *passes)
 
     def release(self) -> None:
         self._base = self._size = 0
@@ -67,13 +68,15 @@ class Arena:
     def forget_contents(self) -> None:
         self._filled, self._columns = set(), {}
 
-    def address(self, name: str, copy: int = 0) -> int:
-        stride = _stride(self._operands[name])
-        return self._base + self._offsets[name] + copy % self._copies_of(name) * stride
+    def address(self, name: str, call: int = 0) -> int:
+        operand = self._operands[name]
+        in_a_pass = self._copies_of(name) // operand.passes
+        copy = call // self.copies % operand.passes * in_a_pass + call % in_a_pass
+        return self._base + self._offsets[name] + copy * _stride(operand)
 
-    def tensors(self, copy: int) -> dict[str, _core.Tensor]:
+    def tensors(self, call: int) -> dict[str, _core.Tensor]:
         return {
-            name: _core.Tensor(self.address(name, copy), each.dtype, each.shape, None, self.device)
+            name: _core.Tensor(self.address(name, call), each.dtype, each.shape, None, self.device)
             for name, each in self._operands.items()
         }
 
@@ -129,8 +132,8 @@ class Arena:
     def _fill(self, name: str) -> None:
         operand, address = self._operands[name], self.address(name)
         if isinstance(operand.contents, bytes):
-            for copy, contents in enumerate([operand.contents, *operand.alternatives]):
-                self.bench.write(self.address(name, copy), contents)
+            copies = operand.contents, *operand.alternatives
+            self.bench.write(address, b"".join(it.ljust(_stride(operand), b"\0") for it in copies))
         elif operand.contents is not None:
             count = self._extent(name) // STORAGE[operand.dtype].itemsize
             seed = zlib.crc32(name.encode())

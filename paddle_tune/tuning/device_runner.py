@@ -40,7 +40,7 @@ class DeviceRunner:
         self._starting, self._one_at_a_time = starting, one_at_a_time
         self._m = cell.m
         self.first_m = max((rung for rung in _core.LADDER if rung < cell.m), default=0) + 1
-        self.slices: Sequence[int] = _core.slices(cell.m)
+        self.slices: Sequence[int] = [cell.m] if self.workload.m_is_a_hint else _core.slices(cell.m)
         self._as_measured: Device = arena.device
         if slowdown and slowdown != Slowdown():
             self._as_measured = slowdown.applied_to(_core.device_info(arena.device))

@@ -5,14 +5,27 @@ import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
+from functools import lru_cache
 from itertools import product
-from typing import Annotated, Any, ClassVar, NamedTuple, TypeVar, get_args, get_origin
+from typing import (
+    TYPE_CHECKING,
+    Annotated,
+    Any,
+    ClassVar,
+    NamedTuple,
+    TypeVar,
+    get_args,
+    get_origin,
+)
 
 from paddle_tune import _core
 from paddle_tune.errors import InputError
 from paddle_tune.models.sharding import Kind, Layer
 from paddle_tune.store.cell import LARGEST_SIZE, Cell
 from paddle_tune.tuning.workloads.protocol import Workload
+
+if TYPE_CHECKING:
+    from paddle_tune.checkpoint import Variant
 
 # A count follows from the model. Keys spell it as a dot, its mark and the number.
 Experts = Annotated[int, "e"]
@@ -43,8 +56,11 @@ class Op:
     """
 
     command: ClassVar[str]  # That tunes it.
+    format: ClassVar[str | None] = None  # Of the stored weights that it runs; None for any.
     takes_any_size: ClassVar[bool] = False  # Else N and K are multiples of 16.
     has_k: ClassVar[bool] = True  # Else its cells have K = 1.
+
+    layout = "dense"  # Of its rows. An op with experts has it as a field.
 
     def __init_subclass__(cls) -> None:
         if "command" in vars(cls):
@@ -68,12 +84,19 @@ class Op:
         """Where tuning ends unless the user asks for more."""
         return self.last_rung
 
+    def runs(self, stored: "Variant") -> bool:
+        """Whether it is the variant for weights that a checkpoint holds so."""
+        return self.format in (None, stored.format)
+
+    def serves(self, layer: Layer) -> bool:
+        return layer.kind in self.kinds and (layer.variant is None or self.runs(layer.variant))
+
     def calls(self, layers: Sequence[Layer]) -> list[Call]:
         """What a server looks up when it runs a model on this variant."""
         return [
             Call(layer.name, Shape(self.with_counts_of(layer).name, layer.n, layer.k))
             for layer in layers
-            if layer.kind in self.kinds and layer.supported
+            if self.serves(layer) and layer.supported
         ]
 
     def alternatives(self, layers: Sequence[Layer]) -> list[list[Call]]:
@@ -124,6 +147,7 @@ class Op:
         return found
 
     @classmethod
+    @lru_cache(4096)  # A search describes a cell at many M.
     def parse(cls: type[_Self], name: str) -> _Self | None:
         """The reverse of `name`, or None for another op's."""
         counts = {
@@ -135,7 +159,8 @@ class Op:
 
     @classmethod
     def of(cls: type[_Self], cell: Cell) -> _Self:
-        if op := cls.parse(cell.op):
+        op: _Self | None = cls.parse(cell.op)
+        if op:
             return op
         raise InputError(f"{cell.op} is no variant of {cls.__name__}")
 

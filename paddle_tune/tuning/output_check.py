@@ -37,7 +37,7 @@ def _why_wrong(arena: Arena, name: str, out: Operand, wanted: Expected) -> str |
     width, item = out.shape[-1], STORAGE[out.dtype].itemsize
     unwritten = sum(
         _count_unwritten(arena, start + span.start * width * item, len(span) * width, item)
-        for span in spans
+        for span in _joined(spans)
     )
     if unwritten:
         return f"{'' if item == _POISON_BYTES else 'at least '}{unwritten} outputs were not written"
@@ -59,6 +59,17 @@ def _why_wrong(arena: Arena, name: str, out: Operand, wanted: Expected) -> str |
     if not error <= wanted.tolerance * (1 + 4 / math.sqrt(expected.size)):
         return f"the relative error is {error:.2g}, above the bound of {wanted.tolerance:g}"
     return None
+
+
+def _joined(spans: list[range]) -> list[range]:
+    """Each count waits for the device, so experts whose rows touch are counted at once."""
+    joined = spans[:1]
+    for span in spans[1:]:
+        if span.start == joined[-1].stop:
+            joined[-1] = range(joined[-1].start, span.stop)
+        else:
+            joined.append(span)
+    return joined
 
 
 def _count_unwritten(arena: Arena, start: int, count: int, item_bytes: int) -> int:

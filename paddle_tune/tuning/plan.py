@@ -2,40 +2,21 @@
 
 from collections.abc import Iterable, Sequence
 from itertools import takewhile
-from typing import Any
 
 from paddle_tune import _core
-from paddle_tune.errors import InputError, excerpt
+from paddle_tune.errors import InputError
 from paddle_tune.models import Layer
 from paddle_tune.store.cell import Cell, Reach
 from paddle_tune.tuning import registry
 from paddle_tune.tuning.op import Call, Op, Shape
-from paddle_tune.tuning.workloads.fp8int4 import Fp8Int4Op
 
 # By default the CPU walks only the rungs that take it moments.
 _CPU_LARGEST_M, _CPU_MOST_FLOPS = 128, 2.5e8
 _CPU_LEAST_M = 4  # Fewer rows are no quicker: the time goes into reading the weights.
 
 
-def ops_of(
-    command: str,
-    groupsize: Any = -1,
-    zero_points: bool = False,
-    fast_accum: bool = False,
-    layouts: Sequence[str] | None = None,
-) -> list[Op]:
-    """What the `fp8int4` or the `grouped` command tunes with these flags."""
-    if command not in ("fp8int4", "grouped"):
-        raise InputError(f"the op is {excerpt(command)}; use fp8int4 or grouped")
-    allowed: dict[str, Sequence[object]] = {"layout": layouts} if layouts else {}
-    if command == "fp8int4":
-        scales = Fp8Int4Op(groupsize or -1, bool(zero_points), bool(fast_accum))
-        allowed |= {name: [value] for name, value in vars(scales).items()}
-    return registry.variants(command, **allowed)
-
-
 def served_layers(layers: Iterable[Layer], ops: Sequence[Op]) -> list[Layer]:
-    return [layer for layer in layers if any(layer.kind in op.kinds for op in ops)]
+    return [layer for layer in layers if any(op.serves(layer) for op in ops)]
 
 
 def model_shapes(layers: Sequence[Layer], ops: Iterable[Op]) -> list[Shape]:

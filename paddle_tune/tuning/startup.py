@@ -12,12 +12,14 @@ from paddle_tune import _core, runtime
 from paddle_tune._core import bucket
 from paddle_tune.errors import InputError
 from paddle_tune.models import load_model
+from paddle_tune.models.variants import rank_layers
 from paddle_tune.runtime.state import CONFIGS_VARIABLE
 from paddle_tune.store import config_file, files
 from paddle_tune.store.config_file import Output
 from paddle_tune.store.files import StrPath
 from paddle_tune.tuning import plan
 from paddle_tune.tuning.job import Machine, Settings
+from paddle_tune.tuning.selection import Weights, commands_for, plan_model
 from paddle_tune.tuning.session import (
     Session,
     Summary,
@@ -34,34 +36,49 @@ def ensure_tuned(
     tp: int = 1,
     *,
     ep: int = 1,
-    op: str = "fp8int4",
+    op: str | None = None,
     output: StrPath | None = None,
     budget: float | None = 60.0,
     device: str | int = "auto",
     m: Sequence[int] | None = None,
-    groupsize: int = -1,
+    groupsize: int | None = None,
     zero_points: bool = False,
     fast_accum: bool = False,
+    mxfp4: bool = False,
+    experts: int | None = None,
+    unfused: bool = False,
+    layouts: Sequence[str] | None = None,
     progress: bool = False,
 ) -> Summary:
     """Tunes the cells of a model that `output` lacks, then loads the file.
 
     Every rank may call this at once: one tunes while the others wait. No cell starts, and no
-    rank waits, after `budget` seconds. `op` is "fp8int4" or "grouped". `device` is "auto",
-    "gpu", "cpu" or this rank's CUDA ordinal. `m` replaces the ladder. By default `output` is the
-    file in FLAGS_fastdeploy_op_configs, or else ./fastdeploy_op_configs.json.
+    rank waits, after `budget` seconds. `device` is "auto", "gpu", "cpu" or this rank's CUDA
+    ordinal. `m` replaces the ladder. By default `output` is the file in
+    FLAGS_fastdeploy_op_configs, or else ./fastdeploy_op_configs.json.
+
+    Each layer is tuned as the checkpoint holds it, or with no such settings as int4 per channel.
+    `op` is one command, "fp8int4" or "grouped", and the other arguments are its flags.
     """
     if budget is not None and not budget >= 0:
         raise InputError(f"budget is {budget}; give seconds from 0 up, or None for no limit")
     if m is not None and min(m, default=0) < 1:
         raise InputError(f"m is {list(m)}; give row counts from 1 up, or None for the ladder")
     deadline = deadline_in(budget)
-    ops = plan.ops_of(op, groupsize, zero_points, fast_accum)
-    layers = plan.served_layers(load_model(model).layers(tp, ep), ops)
-    shapes = plan.model_shapes(layers, ops)
-    for layer in layers:
-        if not layer.supported:
-            print_notice(f"skipping a layer: {layer.problem}")
+    weights = Weights() if op == "grouped" else Weights(groupsize, zero_points, fast_accum, mxfp4)
+    layers = rank_layers(
+        load_model(model),
+        tp,
+        ep,
+        experts=experts,
+        unfused=unfused,
+        override=weights.override(),
+        notify=print_notice,
+    )
+    commands = (commands_for(layers) or ["fp8int4"]) if op is None else [op]
+    shapes, notes = plan_model(layers, commands, weights, layouts)
+    for note in notes:
+        print_notice(note)
     ordinal = resolve_device(device)[0] if isinstance(device, str) else device
     machine = Machine.here(ordinal)
     rungs = None if m is None else sorted(set(map(bucket, m)))

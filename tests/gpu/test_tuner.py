@@ -15,13 +15,16 @@ pytestmark = pytest.mark.skipif(_core.gpu_count() == 0, reason="needs a GPU")
 OPS = [
     *(f"scaled_gemm_f8_i4_f16{variant}" for variant in ("", ".fast", ".g32", ".g128.zeros")),
     *("fp8_gemm", "fp8_grouped_contiguous.e8", "fp8_grouped_masked.e8"),
+    *("fp8int4_grouped.e8", "fp8int4_grouped.g32.zeros.e72", "fp8int4_grouped_masked.g128.e8"),
+    *("fp8int4_grouped_masked.g64.zeros.e8", "fp8_grouped_offsets.e72"),
+    *("fp8fp4", "fp8fp4_grouped.e72", "fp8fp4_grouped_masked.e8"),
 ]
 
 
 def test_no_config_fails_and_every_winner_is_right(tmp_path):
-    n, k = 2112, 2736
-    ops = [op for op in OPS if _core.why_unsupported(op, n, k, 0) is None]
-    cells = [Cell(op, m, n, k) for op in ops for m in (4, 128, 1024)]
+    shapes = [(op, 2112, 2720 if op.startswith("fp8fp4") else 2736) for op in OPS]
+    shapes = [shape for shape in shapes if _core.why_unsupported(*shape, 0) is None]
+    cells = [Cell(op, m, n, k) for op, n, k in shapes for m in (4, 128, 1024)]
     summary = tune(cells, tmp_path / "f", devices=[0])
     records = log.Reader(log.path_for(tmp_path / "f"))
     assert [record for record in records if isinstance(record, log.Failure)] == []

@@ -116,7 +116,8 @@ def test_every_op_is_timed_between_its_rungs_and_saved(tmp_path, capsys):
     assert (summary.failed, summary.failed_configs) == ([], 0)
     records = [it for it in log.Reader(log.path_for(tmp_path / "f")) if isinstance(it, log.Timing)]
     between = [it for it in records if it.stage == "between"]
-    assert {it.cell for it in between} == set(cells)
+    hints = {cell for cell in cells if registry.describe(cell).m_is_a_hint}
+    assert ({it.cell for it in between}, len(hints)) == (set(cells) - hints, 2)
     assert {it.m for it in between} <= {104, 112, 120}
     entries = {winner.cell: winner.entry for winner in summary.results}
     assert list(config_file.read(tmp_path / "f").configs.values()) == [entries]

@@ -2,32 +2,24 @@
 
 import ctypes
 import re
-from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 import pytest
-from command_line import ROOT, TINY_MODEL, run, write_json
+from command_line import ROOT
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from paddle_tune import _core
-from paddle_tune.heuristic import sampling
-from paddle_tune.models import load_model
-from paddle_tune.release.coverage import Requirement, measure_coverage
-from paddle_tune.runtime.misses import MissList
 from paddle_tune.store.cell import Cell
-from paddle_tune.tuning import describe, output_check, plan, registry
+from paddle_tune.tuning import output_check, registry
 from paddle_tune.tuning.arena import Arena
-from paddle_tune.tuning.op import DESCRIBED, Experts, Op
 from paddle_tune.tuning.workloads.fp8_block import Fp8BlockOp
-from paddle_tune.tuning.workloads.fp8int4 import Groupsize
 from paddle_tune.tuning.workloads.protocol import CoreWorkload, Expected, Operand
 
 
 def test_the_core_takes_every_variant_and_agrees_on_its_name():
     ops = registry.variants()
-    assert len({op.name for op in ops}) == len(ops) >= 41
+    assert len({op.name for op in ops}) == len(ops) >= 59
     for op in ops:
         k = 128 if op.has_k else 1
         assert registry.parse(op.name) == registry.find_variant(op.variant) == op
@@ -62,63 +54,6 @@ def test_only_the_registry_takes_a_name_apart():
     taking_apart = re.compile(r"\bop\.(partition|split|startswith|replace)\(")
     sources = (ROOT / "paddle_tune").rglob("*.py")
     assert [path.name for path in sources if taking_apart.search(path.read_text())] == []
-
-
-@pytest.fixture
-def new_op(monkeypatch):
-    """An op for experts that `fp8int4` tunes. The core's masked op stands in for its kernels."""
-
-    @dataclass(frozen=True)
-    class Int4Experts(Op):
-        command = "fp8int4"
-        kinds = ("expert",)
-
-        layout: Literal["offsets"]
-        groupsize: Groupsize
-        experts: Experts
-
-        @property
-        def name(self):
-            return f"new_{self.layout}.g{max(self.groupsize, 0)}.e{self.experts}"
-
-        def workload(self, cell, dtype):
-            return describe(cell._replace(op=Fp8BlockOp("masked", self.experts).name))
-
-    for name in "why_unsupported", "last_rung":
-        real = getattr(_core, name)
-
-        def ask(op, *rest, real=real):
-            return real(re.sub(r"new_offsets.g\d+", "fp8_grouped_masked", op), *rest)
-
-        monkeypatch.setattr(_core, name, ask)
-    yield
-    DESCRIBED.remove(Int4Experts)
-    registry.find.cache_clear()
-
-
-def test_one_description_reaches_plans_misses_coverage_and_the_heuristic(new_op, tmp_path):
-    model = write_json(tmp_path / "config.json", TINY_MODEL | {"num_local_experts": 4})
-    dry = "fp8int4", "--dry-run", "--device", "cpu", "--force", "--output", tmp_path / "f"
-    lines = run(*dry, "--model", model, "--ep", 2, "--groupsize", 32, "--m", 1).out.splitlines()
-    assert sorted(line.split()[:3] for line in lines[1:]) == [
-        ["new_offsets.g32.e2", "192", "64"],
-        ["new_offsets.g32.e2", "64", "96"],
-        ["scaled_gemm_f8_i4_f16.g32", "128", "64"],
-        ["scaled_gemm_f8_i4_f16.g32", "64", "64"],
-    ]
-
-    MissList(tmp_path / "m").add([("new_offsets.g0.e9-4x64x96", "A"), ("later-1x16x16", "A")])
-    finished = run(*dry, "--from-misses", tmp_path / "m")
-    assert ("new_offsets.g0.e9" in finished.out, "skipping 'later'" in finished.err) == (True, True)
-
-    layers = load_model(model).layers()
-    *held, last = plan.cells_of(plan.model_shapes(layers, plan.ops_of("fp8int4", 64)))
-    coverage = measure_coverage(set(held), Requirement(layers, None, None), on_cpu=False)
-    assert (coverage.missing, coverage.left_out) == ([last], [])
-    assert last == Cell("new_offsets.g64.e4", 1024, 64, 96)
-
-    cells = sampling.sample_cells(["new_offsets.g32"], 20, 1, 0, sampling.Limits(1e12, 1e9))
-    assert len({registry.parse(cell.op).experts for cell in cells}) > 3
 
 
 class Quantising(CoreWorkload):

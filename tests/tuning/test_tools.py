@@ -22,4 +22,4 @@ def test_the_growth_tool_runs_its_jobs():
         "benchmarks/growth.py", "--sizes", "1", "--skip", "fit", "sweep", "resume-sweep"
     )
     assert lines[0].startswith("size 1: 148 entries")
-    assert {"tune", "resume", "report"} < {line.split()[0] for line in lines}
+    assert {"tune", "resume", "report", "tune-experts"} < {line.split()[0] for line in lines}

@@ -80,6 +80,15 @@ def tune_kernels(size: int) -> None:
     tuning.tune(cells[: CELLS * size], "kernels.json", devices=[_core.CPU])
 
 
+def tune_experts(size: int) -> None:
+    """Real CPU kernels again, on ever more experts."""
+    variants = "fp8int4_grouped.g32", "fp8int4_grouped_masked", "fp8fp4_grouped"
+    ops = [f"{variant}.e{32 * size}" for variant in (*variants, "fp8_grouped_offsets")]
+    cells = [Cell(op, m, 32, 64) for op in ops for m in LADDER[:8]]
+    if failed := tuning.tune(cells, "experts.json", devices=[_core.CPU]).failed:
+        raise RuntimeError(f"{failed[0][0].key}: {failed[0][1].message}")
+
+
 def sweep(size: int) -> None:
     paddle_tune.sweep(
         "nothing",
@@ -110,6 +119,7 @@ JOBS: dict[str, Callable[[int], object]] = {
     "sweep": sweep,
     "resume-sweep": sweep,
     "tune-kernels": tune_kernels,
+    "tune-experts": tune_experts,
 }
 
 

@@ -1,7 +1,8 @@
 """Kills a CPU tune at random moments while it writes, and checks what is left each time.
 
 The file must be valid, no saved winner may be lost, and a rerun must tune only the rest. Every
-second tune adds to a file that is too large to be rewritten at each winner.
+second tune adds to a file that is too large to be rewritten at each winner. The tunes
+are of dense and grouped layers, with int4 and MXFP4 weights in turn.
 """
 
 import argparse
@@ -25,8 +26,12 @@ from paddle_tune.cli.arguments import positive_int  # noqa: E402
 from paddle_tune.store import config_file, log  # noqa: E402
 from paddle_tune.store.cell import Cell  # noqa: E402
 
-OP, RUNGS, SIZES, K = "scaled_gemm_f8_i4_f16", (1, 2, 3, 4), (16, 32, 48), 32
-KEYS = {Cell(OP, m, n, K).key for m in RUNGS for n in SIZES}
+OP, RUNGS, N, K, EXPERTS = "scaled_gemm_f8_i4_f16", (1, 2, 3, 4), 32, 32, 3
+LAYOUTS = "dense", "offsets", "masked"
+OPS_BY_FLAG = {
+    "--groupsize=-1": [OP, f"fp8int4_grouped.e{EXPERTS}", f"fp8int4_grouped_masked.e{EXPERTS}"],
+    "--mxfp4": ["fp8fp4", f"fp8fp4_grouped.e{EXPERTS}", f"fp8fp4_grouped_masked.e{EXPERTS}"],
+}
 DEVICE = _core.device_info(_core.CPU)["name"]
 TIMEOUT_SECONDS = 120
 LARGE_FILE_WINNERS = 3  # That its entries make share a rewrite. Their keys add one.
@@ -40,7 +45,9 @@ def expect(condition: object, complaint: str) -> None:
 class Tune:
     """One output file, and the command that tunes into it."""
 
-    def __init__(self, folder: str, large: bool) -> None:
+    def __init__(self, folder: str, large: bool, flag: str = "--groupsize=-1") -> None:
+        self.flag = flag
+        self.keys = {Cell(op, m, N, K).key for op in OPS_BY_FLAG[flag] for m in RUNGS}
         self.output = Path(tempfile.mkdtemp(dir=folder), "configs.json")
         self.log = Path(log.path_for(self.output))
         self.others: dict[str, str] = {}
@@ -51,7 +58,8 @@ class Tune:
             config_file.write(self.output, self.others)
 
     def start(self) -> subprocess.Popen[bytes]:
-        words = ["--m", *RUNGS, "--n", *SIZES, "--k", *[K] * len(SIZES), "--output", self.output]
+        words = ["--m", *RUNGS, "--n", N, "--k", K, "--experts", EXPERTS, "--layout", *LAYOUTS]
+        words += [self.flag, "--output", self.output]
         return subprocess.Popen(
             [sys.executable, "-m", "paddle_tune.fp8int4", "--device", "cpu", *map(str, words)],
             cwd=CHECKOUT,
@@ -112,11 +120,11 @@ def check_and_rerun(tune: Tune) -> list[str]:
     states = {
         "fell between logging a winner and saving it": len(saved) < len(logged),
         "left a temporary file": Path(f"{tune.output}.tmp").exists(),
-        "fell after the last save": saved.keys() == KEYS,
+        "fell after the last save": saved.keys() == tune.keys,
     }
     tune.finish(tune.start())
     tuned = tune.logged()[len(logged) :]
-    left = sorted(KEYS - saved.keys())
+    left = sorted(tune.keys - saved.keys())
     expect(sorted(key for key, _ in tuned) == left, f"the rerun tuned {tuned}, not {left}")
     expect(tune.in_file() == saved | dict(tuned), "after the rerun, the file lacks a winner")
     return [state for state, holds in states.items() if holds]
@@ -132,7 +140,7 @@ def main() -> int:
         seconds = [writing_seconds(Tune(folder, large)) for large in (False, True)]
         while kills < args.kills:
             large = kills % 2 == 0
-            tune = Tune(folder, large)
+            tune = Tune(folder, large, list(OPS_BY_FLAG)[kills // 2 % 2])
             if kill_after(tune, chance.uniform(0, seconds[large])):
                 states.update(check_and_rerun(tune))
                 kills += 1

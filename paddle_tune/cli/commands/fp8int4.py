@@ -1,34 +1,49 @@
-"""Tune the fp8 x int4 GEMM for layer sizes or a model.
+"""Tune the GEMMs of fp8 and 4-bit weights, dense and grouped by expert, for sizes or a model.
 
+A model's layers are tuned in the variants that its checkpoint holds, unless a flag names one.
 Adds each winner to the op-config file as it is found, so a rerun does only what is left.
 """
 
 import argparse
 
 from paddle_tune.cli import tuning
-from paddle_tune.tuning import plan
+from paddle_tune.cli.arguments import (
+    add_choices,
+    add_layer_arguments,
+    add_variant_arguments,
+    weights_of,
+)
+from paddle_tune.errors import InputError
+from paddle_tune.tuning import registry, selection
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     tuning.add_tuning_arguments(parser)
+    add_layer_arguments(parser)
     parser.add_argument(
         "--dtype",
         choices=("bfloat16", "float16"),
         default="bfloat16",
         help="of the output; one entry serves both (default: bfloat16)",
     )
-    parser.add_argument(
-        "--groupsize", type=int, metavar="G", help="32, 64 or 128 (default: -1, per channel)"
+    add_variant_arguments(parser)
+    add_choices(
+        parser,
+        "--layout",
+        registry.choices("fp8int4", "layout"),
+        "any of them (default: all for a model; for sizes, dense, or with --experts the others)",
     )
-    parser.add_argument("--zero-points", action="store_true", help="groups with zero points")
-    parser.add_argument("--fast-accum", action="store_true", help="the fast_accum=True variant")
 
 
 def run(args: argparse.Namespace) -> int:
-    tuning.check_source(args, "groupsize", "zero-points", "fast-accum")
-    ops = plan.ops_of("fp8int4", args.groupsize, args.zero_points, args.fast_accum)
-    if args.model is None:
-        shapes = tuning.shapes_of_sizes(args, [op for op in ops if "dense" in op.kinds])
+    variant_flags = "groupsize", "zero-points", "fast-accum", "mxfp4", "experts", "layout"
+    tuning.check_source(args, *variant_flags)
+    weights = weights_of(args)
+    if args.fast_accum and (args.experts or set(args.layout or ()) - {"dense"}):
+        raise InputError("experts have no fast accumulation; drop --fast-accum")
+    if args.model is not None:
+        shapes = tuning.model_shapes(args, "fp8int4", weights)
     else:
-        shapes = tuning.model_shapes(args, ops)
+        layouts = args.layout or (["offsets", "masked"] if args.experts else ["dense"])
+        shapes = tuning.shapes_of_sizes(args, selection.ops_of("fp8int4", weights, layouts))
     return tuning.tune_as_asked(args, shapes, "fp8int4", args.dtype)

@@ -89,7 +89,7 @@ def _layers_of_sizes(args: argparse.Namespace) -> list[Layer]:
 def _layers_of_model(args: argparse.Namespace) -> list[Layer]:
     layers = load_layers(args.model, args.tp or 1, args.ep or 1)
     if any(layer.kind == "expert" for layer in layers):
-        notice("leaving the routed experts to `paddle-tune grouped`")
+        notice("leaving the routed experts to `paddle-tune grouped` and `paddle-tune fp8int4`")
     if args.bias and all(layer.biases == ("none",) for layer in layers):
         notice(f"no layer of {args.model} has a bias, so --bias changes nothing")
     for layer in layers:

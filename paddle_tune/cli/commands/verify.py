@@ -11,31 +11,40 @@ from dataclasses import asdict
 
 from paddle_tune import __version__, _core
 from paddle_tune.cli.arguments import (
+    add_layer_arguments,
     add_list,
     add_model_arguments,
     add_reach_arguments,
     add_rung_arguments,
+    add_variant_arguments,
+    layers_of,
     reach_of,
     rungs_of,
+    weights_of,
 )
 from paddle_tune.errors import InputError
-from paddle_tune.models import load_layers
+from paddle_tune.models.presets import find_model
+from paddle_tune.models.variants import without_variants
 from paddle_tune.printing import counted, first_few, printable
 from paddle_tune.release.coverage import Requirement
 from paddle_tune.release.verify import Verdict, verify_file
 
 FORMAT = "paddle_tune.verify/1"
+_MODEL_FLAGS = "tp", "ep", "op", "max_tokens", "max_reqs", "experts", "unfused"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", metavar="FILE", help="an op-config file")
     add_model_arguments(parser, presets=True)
+    add_layer_arguments(parser)
+    add_variant_arguments(parser)
     add_list(
         parser,
         "--op",
         item=str,
         metavar="OP",
-        help="the ops to cover the model with, as keys spell them (default: those in the file)",
+        help="the ops to cover the model with, as keys spell them "
+        "(default: those of the checkpoint's 4-bit layers, and those in the file)",
     )
     add_rung_arguments(parser)
     add_reach_arguments(parser)
@@ -50,13 +59,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    rungs, model = rungs_of(args), None
+    rungs, override, model = rungs_of(args), weights_of(args).override(), None
     if args.model is not None:
-        layers = load_layers(args.model, args.tp or 1, args.ep or 1)
-        model = Requirement(layers, args.op, rungs, reach_of(args))
-    elif args.tp or args.ep or args.op or rungs or args.max_tokens or args.max_reqs:
+        layers = layers_of(args, find_model(args.model, args.tp or 1, args.ep or 1), override)
+        layers = without_variants(layers) if override and args.op else layers
+        model = Requirement(layers, args.op, rungs, reach_of(args), args.fast_accum)
+    elif rungs or override or any(getattr(args, flag) for flag in _MODEL_FLAGS):
         raise InputError(
-            "--tp, --ep, --op and the flags for M say how to cover a model; give --model"
+            "--tp, --ep, --op and the flags for M, layers and variants say how to cover a model; "
+            "give --model"
         )
     verdict = verify_file(args.file, args.device, model, run=not args.no_run)
     passed = not verdict.problems and not (args.strict and verdict.warnings)

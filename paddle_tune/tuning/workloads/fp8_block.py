@@ -1,7 +1,7 @@
-"""The block-scaled fp8 GEMM in its three layouts, with skewed routing and some empty experts."""
+"""The block-scaled fp8 GEMM in each layout, with skewed routing and some empty experts."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
@@ -20,6 +20,7 @@ from paddle_tune.tuning.workloads.protocol import (
     Operand,
     ReadRows,
 )
+from paddle_tune.tuning.workloads.routing import READ_SHARE, Rows, kinds_of
 
 _SCALE_BLOCK = 128  # The side of a square of weights that shares a scale.
 _ROW_ALIGNMENT = 128  # Of each expert in the contiguous layout.
@@ -35,9 +36,9 @@ _EVENNESS = (2, 10**12, 4, 16)
 
 @dataclass(frozen=True)
 class Fp8BlockOp(Op):
-    command = "grouped"
+    command, format = "grouped", "fp8_block"
 
-    layout: Literal["dense", "contiguous", "masked"] = "dense"
+    layout: Literal["dense", "contiguous", "masked", "offsets"] = "dense"
     experts: Experts = 1
 
     @property
@@ -45,13 +46,12 @@ class Fp8BlockOp(Op):
         return _core.fp8_block_op(self.layout, self.experts)
 
     def workload(self, cell: Cell, dtype: str) -> "Dense":
-        return {"dense": Dense, "contiguous": Contiguous, "masked": Masked}[self.layout](
-            cell, dtype
-        )
+        layouts = {"dense": Dense, "contiguous": Contiguous, "masked": Masked, "offsets": Offsets}
+        return layouts[self.layout](cell, dtype)
 
     @property
     def kinds(self) -> tuple[Kind, ...]:
-        return ("dense",) if self.layout == "dense" else ("expert",)
+        return kinds_of(self.layout)
 
     @property
     def largest_usual_m(self) -> int:
@@ -218,3 +218,27 @@ class Masked(Dense):
 
     def arguments(self, tensors: Mapping[str, _core.Tensor]) -> Mapping[str, object]:
         return {**super().arguments(tensors), "expected_m": self.cell.m}
+
+
+class Offsets(Dense):
+    """Rows are sorted by expert and unpadded, as `moe` has them. M is `offsets_key_m`."""
+
+    function = "fp8_grouped_gemm_offsets"
+
+    @cached_property
+    def _rows(self) -> Rows:
+        return Rows("offsets", self.cell.m, self._experts)
+
+    @cached_property
+    def _spans(self) -> list[range]:
+        return self._rows.spans
+
+    def _row_shape(self) -> tuple[int, ...]:
+        return self._rows.shape
+
+    def _expert_shape(self) -> tuple[int, ...]:
+        return (self._experts,)
+
+    def operands(self) -> dict[str, Operand]:
+        operands = super().operands() | self._rows.routing
+        return operands | {"rhs": replace(operands["rhs"], read_share=READ_SHARE)}

@@ -1,41 +1,39 @@
-"""The fp8 x int4 GEMM, in every variant."""
+"""The fp8 x int4 GEMM in every variant, dense and grouped by expert."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import TYPE_CHECKING, Literal, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
 from paddle_tune import _core
 from paddle_tune.errors import InputError
+from paddle_tune.models.sharding import Kind
 from paddle_tune.store.cell import Cell
-from paddle_tune.tuning.op import Op
-from paddle_tune.tuning.workloads.numbers import E4M3, ERROR_BOUNDS
-from paddle_tune.tuning.workloads.protocol import (
-    OUT,
-    CoreWorkload,
-    Indices,
-    Operand,
-    ReadRows,
-)
+from paddle_tune.tuning.op import Experts, Op
+from paddle_tune.tuning.workloads.four_bit import FourBit
+from paddle_tune.tuning.workloads.protocol import Indices, Operand, ReadRows
+from paddle_tune.tuning.workloads.routing import Rows
+
+if TYPE_CHECKING:
+    from paddle_tune.checkpoint import Variant
 
 _FAST_ACCUM_BOUND = 1e-2
-_LARGEST_WORKSPACE = 64 * 2**20
+_DENSE_WORKSPACE = 64 * 2**20
 _CHUNK = 1024  # Of K in the reference, so that its float64 copies stay in the cache.
-_ATOM = 16  # The packed layout's side: see csrc/gemm/formats/int4.h.
 
 
 Groupsize = Literal[-1, 32, 64, 128]  # Of a scale group, along K. Per channel is -1.
 
 
 @dataclass(frozen=True)
-class Fp8Int4Op(Op):
-    command = "fp8int4"
+class _Int4Op(Op):
+    format = "int4"
 
     groupsize: Groupsize = -1
     zero_points: bool = False
-    fast_accum: bool = False
 
     def __post_init__(self) -> None:
         size = self.groupsize
@@ -43,7 +41,21 @@ class Fp8Int4Op(Op):
             raise InputError(f"groupsize is {size}; use 32, 64, 128, or -1 for per channel")
         if self.zero_points and size < 0:
             raise InputError("zero points need groups; give a groupsize of 32, 64 or 128")
-        if self.fast_accum and size > 0:
+
+    def runs(self, stored: "Variant") -> bool:
+        ours = self.format, self.groupsize, self.zero_points
+        return (stored.format, stored.groupsize, stored.zero_points) == ours
+
+
+@dataclass(frozen=True)
+class Fp8Int4Op(_Int4Op):
+    command = "fp8int4"
+
+    fast_accum: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.fast_accum and (size := self.groupsize) > 0:
             raise InputError(f"fast accumulation is only per channel, not with groupsize {size}")
 
     @property
@@ -54,63 +66,76 @@ class Fp8Int4Op(Op):
         return Fp8Int4(cell, dtype)
 
 
-class Fp8Int4(CoreWorkload):
-    function = "fp8int4_gemm"
+@dataclass(frozen=True)
+class Fp8Int4GroupedOp(_Int4Op):
+    command, fast_accum = "fp8int4", False
+
+    layout: Literal["offsets", "masked"] = "offsets"
+    experts: Experts = 1
+
+    @property
+    def name(self) -> str:
+        return _core.fp8int4_grouped_op(self.layout, self.groupsize, self.zero_points, self.experts)
+
+    def workload(self, cell: Cell, dtype: str) -> "Fp8Int4":
+        return Fp8Int4(cell, dtype)
+
+    @property
+    def kinds(self) -> tuple[Kind, ...]:
+        return ("expert",)
+
+
+class Fp8Int4(FourBit):
+    family = "fp8int4"
 
     def __init__(self, cell: Cell, dtype: str) -> None:
-        super().__init__(cell)
-        op, self._dtype = Fp8Int4Op.of(cell), dtype
-        self._groupsize, self._zero_points = max(op.groupsize, 0), op.zero_points
-        self._fast_accum = op.fast_accum
-        self._scale_groups = -(-cell.k // self._groupsize) if self._groupsize else 1
-        _, m, n, k = cell
-        self.flops = 2.0 * m * n * k
-        self.bytes = (
-            m * k + n * k / 2 + 2 * n * self._scale_groups * (1 + self._zero_points) + 2 * m * n
-        )
-        self.tolerance = _FAST_ACCUM_BOUND if self._fast_accum else ERROR_BOUNDS[dtype]
+        grouped = Fp8Int4GroupedOp.parse(cell.op)
+        op = grouped or Fp8Int4Op.of(cell)
+        rows = Rows(grouped.layout, cell.m, grouped.experts) if grouped else Rows("dense", cell.m)
+        super().__init__(cell, dtype, rows)
+        self._op, self._has_groups = op, op.groupsize > 0
+        self._scale_groups = -(-cell.k // op.groupsize) if self._has_groups else 1
+        if op.fast_accum:
+            self.tolerance = _FAST_ACCUM_BOUND
+
+    def scales(self) -> dict[str, Operand]:
+        shape = (self._scale_groups, self.cell.n) if self._has_groups else (self.cell.n,)
+        scales = {"scale": self.rows.weight("float16", shape, (0.005, 0.02))}
+        if self._op.zero_points:
+            scales["zero_points"] = self.rows.weight("float16", shape, (-0.03, 0.03))
+        return scales
 
     def operands(self) -> dict[str, Operand]:
-        _, m, n, k = self.cell
-        per_scale = (self._scale_groups, n) if self._groupsize else (n,)
-        operands = {
-            "weight": Operand("int8", (n // 2, k), is_weight=True),
-            "scale": Operand("float16", per_scale, (0.005, 0.02), is_weight=True),
-            "x": Operand(E4M3, (m, k)),
-            OUT: Operand(self._dtype, (m, n), None),
-        }
-        if self._zero_points:
-            operands["zero_points"] = Operand("float16", per_scale, (-0.03, 0.03), is_weight=True)
-            operands["workspace"] = Operand("int8", (_LARGEST_WORKSPACE,), None)
+        operands = super().operands()
+        if self._op.zero_points:
+            # A dense call works in parts, but a grouped one sums all its rows at once.
+            sums = math.prod(self.rows.shape) * -(-self._scale_groups // 4) * 32
+            size = _DENSE_WORKSPACE + (0 if self.rows.layout == "dense" else sums)
+            operands["workspace"] = Operand("int8", (size,), None)
         return operands
 
     def arguments(self, tensors: Mapping[str, _core.Tensor]) -> Mapping[str, object]:
-        return {**tensors, "groupsize": self._groupsize, "fast_accum": self._fast_accum}
+        fast = {"fast_accum": True} if self._op.fast_accum else {}
+        return {**super().arguments(tensors), "groupsize": self._op.groupsize, **fast}
 
-    def reference(self, read: ReadRows, rows: Indices, columns: Indices) -> NDArray[np.float64]:
-        x, weights = read("x", rows), self._integer_weights(read, columns)
-        scale = self._by_scale_group(read, "scale", columns)
-        zero_points = (
-            self._by_scale_group(read, "zero_points", columns) if self._zero_points else None
-        )
-        size = self._groupsize or _CHUNK
-        out = np.zeros((len(rows), len(columns)))
-        for index, start in enumerate(range(0, self.cell.k, size)):
-            part, group = np.s_[:, start : start + size], index if self._groupsize else 0
-            out += x[part] @ weights[part].astype(np.float64).T * scale[group]
-            if zero_points is not None:
-                out += x[part].sum(axis=1, keepdims=True) * zero_points[group]
-        return out
+    def product(
+        self, read: ReadRows, x: NDArray[np.float64], expert: int, columns: Indices
+    ) -> NDArray[np.float64]:
+        def by_scale_group(name: str) -> NDArray[np.float64]:
+            values = read(name, [expert], self._scale_groups * self.cell.n)
+            return values.reshape(self._scale_groups, -1)[:, columns].T.astype(np.float64)
 
-    def _integer_weights(self, read: ReadRows, columns: Indices) -> NDArray[np.int8]:
-        k = self.cell.k
-        strips, strip_of_column = np.unique(columns // _ATOM, return_inverse=True)
-        atoms = read("weight", strips, k * _ATOM // 2).reshape(len(strips), -1, _ATOM // 2, _ATOM)
-        pairs = atoms[strip_of_column, :, columns % _ATOM // 2].reshape(len(columns), k)
+        pairs = self.channel_pairs(read, expert, columns)
         codes = np.where(columns[:, None] % 2, pairs >> 4, pairs) & 15
-        weights: NDArray[np.int8] = (codes >> 1) ^ -(codes & 1)  # Zigzag: 0, -1, 1, -2, ...
-        return weights
-
-    def _by_scale_group(self, read: ReadRows, name: str, columns: Indices) -> NDArray[np.float64]:
-        values = read(name, [0], self._scale_groups * self.cell.n).reshape(self._scale_groups, -1)
-        return values[:, columns].astype(np.float64)
+        integers = (codes >> 1) ^ -(codes & 1)  # Zigzag: 0, -1, 1, -2, ...
+        scale = by_scale_group("scale")
+        zero_points = by_scale_group("zero_points") if self._op.zero_points else None
+        group = np.arange(self.cell.k) // (self._op.groupsize if self._has_groups else self.cell.k)
+        out = np.zeros((len(x), len(columns)))
+        for start in range(0, self.cell.k, _CHUNK):
+            part = np.s_[start : start + _CHUNK]
+            weights = integers[:, part] * scale.take(group[part], axis=1)
+            if zero_points is not None:
+                weights += zero_points.take(group[part], axis=1)
+            out += x[:, part] @ weights.T
+        return out

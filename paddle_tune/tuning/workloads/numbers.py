@@ -9,7 +9,7 @@ E4M3 = "float8_e4m3fn"
 STORAGE: dict[str, np.dtype[Any]] = {
     E4M3: np.dtype("uint8"),
     "bfloat16": np.dtype("uint16"),
-    **{name: np.dtype(name) for name in ("int8", "int32", "int64", "float16", "float32")},
+    **{name: np.dtype(name) for name in ("int8", "uint8", "int32", "int64", "float16", "float32")},
 }
 # A float32 sum of a million terms is off by under 2e-5. TF32 is off by 3e-4 if it rounds its
 # operands, and by 8e-4 if it truncates them.

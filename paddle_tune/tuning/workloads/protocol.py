@@ -16,6 +16,8 @@ Indices = NDArray[np.int64]
 Launch = Callable[[str], None]  # Makes one call with the given config.
 Device: TypeAlias = "int | _core.DeviceInfo"  # Itself, or a description of it.
 
+Spread = tuple[float, float] | tuple[int, int, int]  # Low and high; uint8 has a step too.
+
 OUT = "out"  # The output of an op that has only one.
 
 
@@ -25,12 +27,18 @@ class Operand:
     shape: tuple[int, ...]
     # Random values in this range (e4m3 and int8 have their own), these bytes, or, for an output
     # or a workspace, left as found.
-    contents: tuple[float, float] | bytes | None = (0.0, 0.0)
+    contents: Spread | bytes | None = (0.0, 0.0)
     is_weight: bool = False  # Has several copies, so that each timed call reads it from memory.
     # Other contents, which timed calls take in turn with the first. Only the first is checked.
     alternatives: tuple[bytes, ...] = ()
     # Of an output: the usual size of a value. A sample that cancels to less is judged by this.
     typical: float = 0.0
+    read_share: float = (
+        1.0  # Of a weight: how much of it the timed calls can be counted on to read.
+    )
+    # All the contents form this many equal runs. Calls take those of one run in turn, and go on to
+    # the next run once they have been through every copy of the weights.
+    passes: int = 1
 
     @property
     def size(self) -> int:
@@ -60,6 +68,8 @@ class Expected(NamedTuple):
 class Workload(Protocol):
     """One cell of one op, at any M of its bucket."""
 
+    m_is_a_hint: bool  # It does not give the rows, so there is nothing to tune between the rungs.
+
     @property
     def flops(self) -> float: ...
     @property
@@ -85,6 +95,7 @@ class CoreWorkload:
 
     function: str  # The name of the op's schema.
     tolerance: float
+    m_is_a_hint = False
 
     def __init__(self, cell: Cell) -> None:
         self.cell = cell

@@ -1,0 +1,107 @@
+"""Where each expert's rows lie, in the routings that timed calls take in turn."""
+
+from functools import cached_property, lru_cache
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from paddle_tune import _core
+from paddle_tune.models.sharding import Kind
+from paddle_tune.tuning.search import MOST_CALLS
+from paddle_tune.tuning.workloads.protocol import Indices, Operand, Spread
+
+Layout = Literal["dense", "offsets", "masked"]
+
+READ_SHARE = 0.4  # The timed calls together reach about this share of the experts, or more.
+
+# The experts' shares of the rows, as shapes of a gamma distribution; the largest is an even random
+# router. A long call is timed only on the first.
+_EVENNESS = (4, 10**12, 2, 10**12)
+_LARGEST_TOP_K = 8
+_MOST_SCORES = 2**16  # Past this many, it no longer shows that a token's experts differ.
+
+
+def kinds_of(layout: str) -> tuple[Kind, ...]:
+    return ("dense",) if layout == "dense" else ("expert",)
+
+
+class Rows:
+    """The rows of a cell. M is the key's."""
+
+    def __init__(self, layout: Layout, m: int, experts: int = 1) -> None:
+        self.layout, self._m, self._experts = layout, m, experts
+        self.count = _core.offsets_key_rows(m, experts) if layout == "offsets" else m * experts
+
+    @cached_property
+    def _counts(self) -> NDArray[np.int32]:
+        if self.layout == "dense":
+            return np.full((1, 1, 1), self._m, np.int32)
+        return routed_counts(self.count, self._experts)
+
+    @cached_property
+    def shape(self) -> tuple[int, ...]:
+        """Of x and of the output, but for the last dimension."""
+        if self.layout == "masked":
+            return self._experts, int(self._counts[0].max())
+        return (self.count,)
+
+    @property
+    def busy_experts(self) -> float:
+        """In the mean timed call."""
+        return float(np.count_nonzero(self._counts[0], axis=1).mean())
+
+    @cached_property
+    def spans(self) -> list[range]:
+        """Each expert's rows in the routing that is checked, with x seen as a matrix."""
+        counts = self._counts[0, 0].tolist()
+        step = self.shape[-1]
+        starts = range(0, step * len(counts), step)
+        if self.layout != "masked":
+            starts = (np.cumsum(counts) - counts).tolist()
+        return [range(start, start + count) for start, count in zip(starts, counts, strict=True)]
+
+    def experts_of(self, rows: Indices) -> Indices:
+        return np.searchsorted([span.stop for span in self.spans], rows, side="right")
+
+    def weight(self, dtype: str, shape: tuple[int, ...], values: Spread = (0, 0)) -> Operand:
+        """An operand of which each expert has one."""
+        if self.layout == "dense":
+            return Operand(dtype, shape, values, is_weight=True)
+        shape = self._experts, *shape
+        return Operand(dtype, shape, values, is_weight=True, read_share=READ_SHARE)
+
+    @cached_property
+    def routing(self) -> dict[str, Operand]:
+        if self.layout == "dense":
+            return {}
+        values = self._counts if self.layout == "masked" else self._counts.cumsum(2, np.int32)
+        first, *others = (each.tobytes() for each in values.reshape(-1, self._experts))
+        shape, passes = (self._experts,), len(values)
+        name = "counts" if self.layout == "masked" else "offsets"
+        return {name: Operand("int32", shape, first, alternatives=tuple(others), passes=passes)}
+
+
+@lru_cache(512)
+def routed_counts(rows: int, experts: int) -> NDArray[np.int32]:
+    """Each expert's rows, as [pass, routing, expert]. No two passes share an expert."""
+    chance = np.random.default_rng(experts)
+    # The same at every M, so that timings at neighbouring M compare.
+    shares = [chance.gamma(evenness, size=experts) for evenness in _EVENNESS]
+    order = chance.permutation(experts)
+    counts = np.array([_route(rows, each, chance) for each in shares])
+    busy = int(np.count_nonzero(counts, axis=1).max())
+    busy_first = np.take_along_axis(counts, np.argsort(counts == 0, 1, kind="stable"), 1)
+    passes = range(min(experts // busy, MOST_CALLS))
+    return np.array([busy_first[:, order - turn * busy] for turn in passes], np.int32)
+
+
+def _route(rows: int, shares: NDArray[np.float64], chance: np.random.Generator) -> Indices:
+    experts = len(shares)
+    top_k = min(max(experts // 4, 1), _LARGEST_TOP_K)
+    tokens = -(-rows // top_k)
+    if tokens * experts > _MOST_SCORES:
+        return chance.multinomial(rows, shares / shares.sum())
+    scores = chance.exponential(size=(tokens, experts)) / shares  # The least top_k are chosen.
+    choices = np.argpartition(scores, top_k - 1, axis=1)[:, :top_k]
+    return np.bincount(choices.ravel()[:rows], minlength=experts)
