@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from paddle_tune.checkpoint import Variant
     from paddle_tune.tuning.selection import Weights
 
+_MOST_EXPERTS = 2**20  # Plans hold a routing in memory.
+
 
 class Parser(argparse.ArgumentParser):
     """Takes `--m_max` for a flag declared as `--m-max`, and reports a mistake in one line."""
@@ -38,10 +40,10 @@ class Parser(argparse.ArgumentParser):
         raise InputError(f"{message} (see `{self.prog} --help`)")
 
 
-def whole_number(text: str, least: int = 0) -> int:
-    if not re.fullmatch(r"\s*\+?[0-9]{1,10}\s*", text) or not least <= int(text) <= LARGEST_SIZE:
+def whole_number(text: str, least: int = 0, most: int = LARGEST_SIZE) -> int:
+    if not re.fullmatch(r"\s*\+?[0-9]{1,10}\s*", text) or not least <= int(text) <= most:
         raise argparse.ArgumentTypeError(
-            f"{excerpt(text)} is not a whole number from {least} to {LARGEST_SIZE}"
+            f"{excerpt(text)} is not a whole number from {least} to {most}"
         )
     return int(text)
 
@@ -146,7 +148,7 @@ def add_model_arguments(
 def add_layer_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--experts",
-        type=positive_int,
+        type=lambda text: whole_number(text, 1, _MOST_EXPERTS),
         metavar="E",
         help="experts on one GPU, redundant ones included (default: a model's over --ep)",
     )

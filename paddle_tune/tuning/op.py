@@ -122,7 +122,8 @@ class Op:
 
     @property
     def last_rung(self) -> int:
-        return _core.last_rung(self.name, 1, 128, 128 if self.has_k else 1, _core.CPU)
+        name = replace(self, **dict.fromkeys(self._counts(), 1)).name  # Any count gives the same.
+        return _core.last_rung(name, 1, 128, 128 if self.has_k else 1, _core.CPU)
 
     @property
     def is_pretuned(self) -> bool:

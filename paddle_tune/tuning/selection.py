@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from paddle_tune.errors import InputError, excerpt
 from paddle_tune.models import Layer
-from paddle_tune.models.variants import by_variant, without_variants
+from paddle_tune.models.variants import without_variants
 from paddle_tune.tuning import plan, registry
 from paddle_tune.tuning.op import Op, Shape
 from paddle_tune.tuning.workloads.fp8int4 import Fp8Int4Op
@@ -89,9 +89,10 @@ def plan_model(
             ops = stored
         elif any(layer.variant for layer in layers) and not _stays_as_stored(layers, command):
             own = without_variants(layers)
+            others = "".join(f"; `{it}` tunes them as stored" for it in commands_for(layers))
             notes.append(
-                f"`{command}` tunes none of the checkpoint's formats ({by_variant(layers)}), so it "
-                f"takes the layers as if they were {ops[0].format}"
+                f"the checkpoint has no weights that `{command}` tunes, so it takes the layers "
+                f"as if they were {ops[0].format}{others}"
             )
         shapes += plan.model_shapes(own, ops)
         served = plan.served_layers(own, ops)

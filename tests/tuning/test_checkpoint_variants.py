@@ -5,10 +5,12 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from command_line import ROOT, TINY_MODEL, refusal, run, write_json
 
 import paddle_tune
+from paddle_tune import _core
 from paddle_tune.store import config_file
 
 NEWER = ROOT.parent / "shared" / "more-models"
@@ -121,7 +123,8 @@ def test_published_models(name, ops, sizes):
         ("--n 16 --k 16 --layout masked", "need --experts"),
         ("--n 16 --k 48 --mxfp4", "multiple of 32"),
         ("--n 16 --k 16 --unfused", "give --model"),
-        ("--n 4096 --k 16 --experts 2000000", "too many"),
+        ("--n 4096 --k 16 --experts 1000000", "too many"),
+        ("--model . --experts 100000000", "from 1 to 1048576"),
         ("--from-misses f --experts 2", "drop --experts"),
     ],
 )
@@ -177,6 +180,26 @@ def test_ensure_tuned_takes_every_format_of_the_checkpoint(model, capsys):
     for bad in {"experts": 0}, {"layouts": ["ragged"]}:
         with pytest.raises(ValueError, match=r"experts must|ragged"):
             paddle_tune.ensure_tuned(".", **bad, **options)
+
+
+@pytest.mark.parametrize("tokens", [1, 7, 16])
+def test_a_tuned_models_moe_layer_misses_nothing(model, tokens):
+    hidden, count = MOE["hidden_size"], 70
+    summary = paddle_tune.ensure_tuned(
+        model({"quant_method": "gptq", "group_size": 64}),
+        experts=count,
+        layouts=["offsets"],
+        m=[_core.offsets_key_m(2 * tokens, count)],
+        device="cpu",
+    )
+    gate_up, down = (
+        (np.zeros((count, n // 2, hidden), np.int8), np.ones((count, 2, n), np.float16))
+        for n in (2 * hidden, hidden)
+    )
+    x, choices = np.ones((tokens, hidden), np.float16), np.int32([[3, 69]] * tokens)
+    _core.moe(x, choices, np.float32(choices), *gate_up, *down, np.empty_like(x), groupsize=64)
+    stats = paddle_tune.stats()
+    assert (len(summary.results), stats["hits"], stats["misses"]) == (2, 2, 0)
 
 
 @pytest.mark.parametrize(

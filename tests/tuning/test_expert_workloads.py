@@ -105,6 +105,15 @@ def test_timed_calls_find_no_experts_weights_in_the_cache(op, experts):
                 read += weight.size // experts
 
 
+def test_a_large_mask_is_at_most_twice_its_rows():
+    operands = describe(Cell("fp8int4_grouped_masked.g32.e384", 1024, 512, 7168)).operands()
+    assert 1.3 * 1024 < operands["x"].shape[1] <= 2 * 1024
+
+
+def test_the_ladders_end_is_known_for_any_count_of_experts():
+    assert registry.parse("fp8int4_grouped_masked.e100000000").last_rung == 1024
+
+
 def test_stepped_bytes_take_each_value_and_no_other():
     arena = Arena(_core.CPU)
     arena.lay_out({"bytes": Operand("uint8", (999,), (80, 112, 8))})

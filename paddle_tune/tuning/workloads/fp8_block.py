@@ -241,4 +241,14 @@ class Offsets(Dense):
 
     def operands(self) -> dict[str, Operand]:
         operands = super().operands() | self._rows.routing
-        return operands | {"rhs": replace(operands["rhs"], read_share=READ_SHARE)}
+        return operands | {
+            "rhs": replace(operands["rhs"], read_share=READ_SHARE),
+            # Row-major, as `moe` makes them.
+            "lhs_scales": Operand("float32", (self._rows.count, self._k_scales), _SCALES),
+        }
+
+    def arguments(self, tensors: Mapping[str, _core.Tensor]) -> Mapping[str, object]:
+        return tensors
+
+    def _lhs_scales(self, read: ReadRows, rows: Indices) -> NDArray[np.float32]:
+        return read("lhs_scales", rows)

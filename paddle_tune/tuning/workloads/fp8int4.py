@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, get_args
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
 
 _FAST_ACCUM_BOUND = 1e-2
 _DENSE_WORKSPACE = 64 * 2**20
-_CHUNK = 1024  # Of K in the reference, so that its float64 copies stay in the cache.
 
 
 Groupsize = Literal[-1, 32, 64, 128]  # Of a scale group, along K. Per channel is -1.
@@ -121,21 +120,24 @@ class Fp8Int4(FourBit):
     def product(
         self, read: ReadRows, x: NDArray[np.float64], expert: int, columns: Indices
     ) -> NDArray[np.float64]:
-        def by_scale_group(name: str) -> NDArray[np.float64]:
-            values = read(name, [expert], self._scale_groups * self.cell.n)
-            return values.reshape(self._scale_groups, -1)[:, columns].T.astype(np.float64)
+        groups = self._scale_groups
 
-        pairs = self.channel_pairs(read, expert, columns)
-        codes = np.where(columns[:, None] % 2, pairs >> 4, pairs) & 15
-        integers = (codes >> 1) ^ -(codes & 1)  # Zigzag: 0, -1, 1, -2, ...
-        scale = by_scale_group("scale")
-        zero_points = by_scale_group("zero_points") if self._op.zero_points else None
-        group = np.arange(self.cell.k) // (self._op.groupsize if self._has_groups else self.cell.k)
-        out = np.zeros((len(x), len(columns)))
-        for start in range(0, self.cell.k, _CHUNK):
-            part = np.s_[start : start + _CHUNK]
-            weights = integers[:, part] * scale.take(group[part], axis=1)
-            if zero_points is not None:
-                weights += zero_points.take(group[part], axis=1)
-            out += x[:, part] @ weights.T
-        return out
+        def by_group(matrix: NDArray[Any]) -> NDArray[np.float64]:
+            """From [row, K] to [group, row, K within it], with zeros after a ragged end."""
+            size = self._op.groupsize if self._has_groups else self.cell.k
+            padded = np.zeros((len(matrix), groups * size))
+            padded[:, : self.cell.k] = matrix
+            return padded.reshape(len(matrix), groups, size).transpose(1, 0, 2)
+
+        def of_columns(name: str) -> NDArray[np.float64]:
+            values = read(name, [expert], groups * self.cell.n).reshape(groups, 1, -1)
+            return values[:, :, columns].astype(np.float64)
+
+        shifts = (4 * (columns[:, None] % 2)).astype(np.int8)
+        codes = self.channel_pairs(read, expert, columns) >> shifts & 15
+        weights = (codes >> 1) ^ -(codes & 1)  # Zigzag: 0, -1, 1, -2, ...
+        x = by_group(x)
+        terms = x @ by_group(weights).transpose(0, 2, 1) * of_columns("scale")
+        if self._op.zero_points:
+            terms += x.sum(axis=2, keepdims=True) * of_columns("zero_points")
+        return np.asarray(terms.sum(axis=0))

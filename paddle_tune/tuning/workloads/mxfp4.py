@@ -53,14 +53,16 @@ class Fp8Fp4(FourBit):
         self, read: ReadRows, x: NDArray[np.float64], expert: int, columns: Indices
     ) -> NDArray[np.float64]:
         n, k = self.cell.n, self.cell.k
-        words = self.channel_pairs(read, expert, columns).view(np.uint32)[:, :, None]
-        place, is_odd = np.arange(4, dtype=np.uint32), columns[:, None, None].astype(np.uint32) % 2
-        magnitudes = words >> (4 * place + 16 * is_odd) & 7
-        signs = words >> (8 * place + 7 - 4 * is_odd) & 1
-        values = _E2M1.take(magnitudes | signs << 3).reshape(len(columns), k)
+        words = self.channel_pairs(read, expert, columns).view(np.uint32)
+        is_odd = columns[:, None].astype(np.uint32) % 2
+        codes = np.empty((len(columns), k), np.uint8)
+        for j in range(4):
+            signs = words >> (8 * j + 7 - 4 * is_odd) & 1
+            codes[:, j::4] = words >> (4 * j + 16 * is_odd) & 7 | signs << 3
+        values = _E2M1.take(codes)
 
         offsets = read("table_offsets", [expert], -(-k // (2 * _GROUPSIZE)) * n * 2)
         offsets = offsets.reshape(-1, n, 2)[:, columns].transpose(1, 0, 2).reshape(len(columns), -1)
         powers = 2.0 ** (offsets / _TABLE_BYTES - _UNIT_TABLE)
-        weights = values * powers.repeat(_GROUPSIZE, axis=1)[:, :k]
-        return np.asarray(x @ weights.T * read("scale", [expert])[0, columns])
+        values.reshape(len(columns), -1, _GROUPSIZE)[:] *= powers[:, : k // _GROUPSIZE, None]
+        return np.asarray(x @ values.T * read("scale", [expert])[0, columns])

@@ -18,6 +18,8 @@ READ_SHARE = 0.4  # The timed calls together reach about this share of the exper
 # The experts' shares of the rows, as shapes of a gamma distribution; the largest is an even random
 # router. A long call is timed only on the first.
 _EVENNESS = (4, 10**12, 2, 10**12)
+# In a mask each expert has room for the busiest one's rows, so much skew takes much memory.
+_LARGEST_SKEWED_MASK, _MILD_EVENNESS = 256, (16, 10**12)
 _LARGEST_TOP_K = 8
 _MOST_SCORES = 2**16  # Past this many, it no longer shows that a token's experts differ.
 
@@ -37,7 +39,8 @@ class Rows:
     def _counts(self) -> NDArray[np.int32]:
         if self.layout == "dense":
             return np.full((1, 1, 1), self._m, np.int32)
-        return routed_counts(self.count, self._experts)
+        is_roomy = self.layout == "masked" and self._m > _LARGEST_SKEWED_MASK
+        return routed_counts(self.count, self._experts, _MILD_EVENNESS if is_roomy else _EVENNESS)
 
     @cached_property
     def shape(self) -> tuple[int, ...]:
@@ -83,11 +86,13 @@ class Rows:
 
 
 @lru_cache(512)
-def routed_counts(rows: int, experts: int) -> NDArray[np.int32]:
+def routed_counts(
+    rows: int, experts: int, evenness: tuple[int, ...] = _EVENNESS
+) -> NDArray[np.int32]:
     """Each expert's rows, as [pass, routing, expert]. No two passes share an expert."""
     chance = np.random.default_rng(experts)
     # The same at every M, so that timings at neighbouring M compare.
-    shares = [chance.gamma(evenness, size=experts) for evenness in _EVENNESS]
+    shares = [chance.gamma(each, size=experts) for each in evenness]
     order = chance.permutation(experts)
     counts = np.array([_route(rows, each, chance) for each in shares])
     busy = int(np.count_nonzero(counts, axis=1).max())
