@@ -69,7 +69,7 @@ struct RowParams {
 };
 
 template <DType kDType, bool kSwiglu>
-__global__ void __launch_bounds__(kSwiglu ? kMostSwigluThreads : kMostRowThreads, kSwiglu ? 2 : 1)
+__global__ void __launch_bounds__(kSwiglu ? kMostSwigluThreads : kMostRowThreads, 1)
     per_row(const __grid_constant__ RowParams p) {
   const Args& args = p.args;
   const int64_t row = int64_t{blockIdx.x} * p.rows + threadIdx.x / p.threads;
