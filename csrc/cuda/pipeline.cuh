@@ -40,6 +40,16 @@ class Pipeline {
     parity_ ^= wraps;
   }
 
+  // Where this consumer will be after advance(steps), or else where it is.
+  __device__ Pipeline next_if(bool condition, int steps) const {
+    Pipeline next = *this;
+    next.stage_ += condition ? steps : 0;
+    const bool wraps = next.stage_ >= stages_;
+    if (wraps) next.stage_ -= stages_;
+    next.parity_ ^= wraps;
+    return next;
+  }
+
   __device__ void wait_until_empty() const { wait(empty(stage_), parity_ ^ 1); }
   __device__ void wait_until_full() const { wait(full(stage_), parity_); }
 

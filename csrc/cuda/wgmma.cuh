@@ -71,41 +71,70 @@ __device__ __forceinline__ void pin(uint64_t& descriptor) {
 // Inline PTX has no operand arrays, so each N extends the operand lists of the one before.
 // clang-format off
 #define PT_D4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
-#define PT_D8(i) PT_D4(i), PT_D4(i + 4)
 #define PT_SUMS_8 PT_D4(0)
-#define PT_SUMS_16 PT_D8(0)
-#define PT_SUMS_32 PT_SUMS_16, PT_D8(8)
-#define PT_SUMS_48 PT_SUMS_32, PT_D8(16)
-#define PT_SUMS_64 PT_SUMS_48, PT_D8(24)
-#define PT_SUMS_80 PT_SUMS_64, PT_D8(32)
-#define PT_SUMS_96 PT_SUMS_80, PT_D8(40)
-#define PT_SUMS_112 PT_SUMS_96, PT_D8(48)
-#define PT_SUMS_128 PT_SUMS_112, PT_D8(56)
-#define PT_SUMS_144 PT_SUMS_128, PT_D8(64)
-#define PT_SUMS_160 PT_SUMS_144, PT_D8(72)
-#define PT_SUMS_176 PT_SUMS_160, PT_D8(80)
-#define PT_SUMS_192 PT_SUMS_176, PT_D8(88)
-#define PT_SUMS_208 PT_SUMS_192, PT_D8(96)
-#define PT_SUMS_224 PT_SUMS_208, PT_D8(104)
-#define PT_SUMS_240 PT_SUMS_224, PT_D8(112)
-#define PT_SUMS_256 PT_SUMS_240, PT_D8(120)
+#define PT_SUMS_16 PT_SUMS_8, PT_D4(4)
+#define PT_SUMS_24 PT_SUMS_16, PT_D4(8)
+#define PT_SUMS_32 PT_SUMS_24, PT_D4(12)
+#define PT_SUMS_40 PT_SUMS_32, PT_D4(16)
+#define PT_SUMS_48 PT_SUMS_40, PT_D4(20)
+#define PT_SUMS_56 PT_SUMS_48, PT_D4(24)
+#define PT_SUMS_64 PT_SUMS_56, PT_D4(28)
+#define PT_SUMS_72 PT_SUMS_64, PT_D4(32)
+#define PT_SUMS_80 PT_SUMS_72, PT_D4(36)
+#define PT_SUMS_88 PT_SUMS_80, PT_D4(40)
+#define PT_SUMS_96 PT_SUMS_88, PT_D4(44)
+#define PT_SUMS_104 PT_SUMS_96, PT_D4(48)
+#define PT_SUMS_112 PT_SUMS_104, PT_D4(52)
+#define PT_SUMS_120 PT_SUMS_112, PT_D4(56)
+#define PT_SUMS_128 PT_SUMS_120, PT_D4(60)
+#define PT_SUMS_136 PT_SUMS_128, PT_D4(64)
+#define PT_SUMS_144 PT_SUMS_136, PT_D4(68)
+#define PT_SUMS_152 PT_SUMS_144, PT_D4(72)
+#define PT_SUMS_160 PT_SUMS_152, PT_D4(76)
+#define PT_SUMS_168 PT_SUMS_160, PT_D4(80)
+#define PT_SUMS_176 PT_SUMS_168, PT_D4(84)
+#define PT_SUMS_184 PT_SUMS_176, PT_D4(88)
+#define PT_SUMS_192 PT_SUMS_184, PT_D4(92)
+#define PT_SUMS_200 PT_SUMS_192, PT_D4(96)
+#define PT_SUMS_208 PT_SUMS_200, PT_D4(100)
+#define PT_SUMS_216 PT_SUMS_208, PT_D4(104)
+#define PT_SUMS_224 PT_SUMS_216, PT_D4(108)
+#define PT_SUMS_232 PT_SUMS_224, PT_D4(112)
+#define PT_SUMS_240 PT_SUMS_232, PT_D4(116)
+#define PT_SUMS_248 PT_SUMS_240, PT_D4(120)
+#define PT_SUMS_256 PT_SUMS_248, PT_D4(124)
 #define PT_NAMES_8 "%0,%1,%2,%3"
 #define PT_NAMES_16 PT_NAMES_8 ",%4,%5,%6,%7"
-#define PT_NAMES_32 PT_NAMES_16 ",%8,%9,%10,%11,%12,%13,%14,%15"
-#define PT_NAMES_48 PT_NAMES_32 ",%16,%17,%18,%19,%20,%21,%22,%23"
-#define PT_NAMES_64 PT_NAMES_48 ",%24,%25,%26,%27,%28,%29,%30,%31"
-#define PT_NAMES_80 PT_NAMES_64 ",%32,%33,%34,%35,%36,%37,%38,%39"
-#define PT_NAMES_96 PT_NAMES_80 ",%40,%41,%42,%43,%44,%45,%46,%47"
-#define PT_NAMES_112 PT_NAMES_96 ",%48,%49,%50,%51,%52,%53,%54,%55"
-#define PT_NAMES_128 PT_NAMES_112 ",%56,%57,%58,%59,%60,%61,%62,%63"
-#define PT_NAMES_144 PT_NAMES_128 ",%64,%65,%66,%67,%68,%69,%70,%71"
-#define PT_NAMES_160 PT_NAMES_144 ",%72,%73,%74,%75,%76,%77,%78,%79"
-#define PT_NAMES_176 PT_NAMES_160 ",%80,%81,%82,%83,%84,%85,%86,%87"
-#define PT_NAMES_192 PT_NAMES_176 ",%88,%89,%90,%91,%92,%93,%94,%95"
-#define PT_NAMES_208 PT_NAMES_192 ",%96,%97,%98,%99,%100,%101,%102,%103"
-#define PT_NAMES_224 PT_NAMES_208 ",%104,%105,%106,%107,%108,%109,%110,%111"
-#define PT_NAMES_240 PT_NAMES_224 ",%112,%113,%114,%115,%116,%117,%118,%119"
-#define PT_NAMES_256 PT_NAMES_240 ",%120,%121,%122,%123,%124,%125,%126,%127"
+#define PT_NAMES_24 PT_NAMES_16 ",%8,%9,%10,%11"
+#define PT_NAMES_32 PT_NAMES_24 ",%12,%13,%14,%15"
+#define PT_NAMES_40 PT_NAMES_32 ",%16,%17,%18,%19"
+#define PT_NAMES_48 PT_NAMES_40 ",%20,%21,%22,%23"
+#define PT_NAMES_56 PT_NAMES_48 ",%24,%25,%26,%27"
+#define PT_NAMES_64 PT_NAMES_56 ",%28,%29,%30,%31"
+#define PT_NAMES_72 PT_NAMES_64 ",%32,%33,%34,%35"
+#define PT_NAMES_80 PT_NAMES_72 ",%36,%37,%38,%39"
+#define PT_NAMES_88 PT_NAMES_80 ",%40,%41,%42,%43"
+#define PT_NAMES_96 PT_NAMES_88 ",%44,%45,%46,%47"
+#define PT_NAMES_104 PT_NAMES_96 ",%48,%49,%50,%51"
+#define PT_NAMES_112 PT_NAMES_104 ",%52,%53,%54,%55"
+#define PT_NAMES_120 PT_NAMES_112 ",%56,%57,%58,%59"
+#define PT_NAMES_128 PT_NAMES_120 ",%60,%61,%62,%63"
+#define PT_NAMES_136 PT_NAMES_128 ",%64,%65,%66,%67"
+#define PT_NAMES_144 PT_NAMES_136 ",%68,%69,%70,%71"
+#define PT_NAMES_152 PT_NAMES_144 ",%72,%73,%74,%75"
+#define PT_NAMES_160 PT_NAMES_152 ",%76,%77,%78,%79"
+#define PT_NAMES_168 PT_NAMES_160 ",%80,%81,%82,%83"
+#define PT_NAMES_176 PT_NAMES_168 ",%84,%85,%86,%87"
+#define PT_NAMES_184 PT_NAMES_176 ",%88,%89,%90,%91"
+#define PT_NAMES_192 PT_NAMES_184 ",%92,%93,%94,%95"
+#define PT_NAMES_200 PT_NAMES_192 ",%96,%97,%98,%99"
+#define PT_NAMES_208 PT_NAMES_200 ",%100,%101,%102,%103"
+#define PT_NAMES_216 PT_NAMES_208 ",%104,%105,%106,%107"
+#define PT_NAMES_224 PT_NAMES_216 ",%108,%109,%110,%111"
+#define PT_NAMES_232 PT_NAMES_224 ",%112,%113,%114,%115"
+#define PT_NAMES_240 PT_NAMES_232 ",%116,%117,%118,%119"
+#define PT_NAMES_248 PT_NAMES_240 ",%120,%121,%122,%123"
+#define PT_NAMES_256 PT_NAMES_248 ",%124,%125,%126,%127"
 
 // Defines wgmma_bfloat16(d, a, b) or wgmma_float16, which add a product of depth 16.
 #define PT_WGMMA_16_BITS(name, type, N, i0, i1, i2, i3, i4)                                      \
@@ -144,20 +173,30 @@ __device__ __forceinline__ void pin(uint64_t& descriptor) {
 
 PT_WGMMA(8, 4, 5, 6, 7, 8, 9, 10)
 PT_WGMMA(16, 8, 9, 10, 11, 12, 13, 14)
+PT_WGMMA(24, 12, 13, 14, 15, 16, 17, 18)
 PT_WGMMA(32, 16, 17, 18, 19, 20, 21, 22)
+PT_WGMMA(40, 20, 21, 22, 23, 24, 25, 26)
 PT_WGMMA(48, 24, 25, 26, 27, 28, 29, 30)
+PT_WGMMA(56, 28, 29, 30, 31, 32, 33, 34)
 PT_WGMMA(64, 32, 33, 34, 35, 36, 37, 38)
+PT_WGMMA(72, 36, 37, 38, 39, 40, 41, 42)
 PT_WGMMA(80, 40, 41, 42, 43, 44, 45, 46)
+PT_WGMMA(88, 44, 45, 46, 47, 48, 49, 50)
 PT_WGMMA(96, 48, 49, 50, 51, 52, 53, 54)
+PT_WGMMA(104, 52, 53, 54, 55, 56, 57, 58)
 PT_WGMMA(112, 56, 57, 58, 59, 60, 61, 62)
+PT_WGMMA(120, 60, 61, 62, 63, 64, 65, 66)
 PT_WGMMA(128, 64, 65, 66, 67, 68, 69, 70)
+PT_WGMMA(136, 68, 69, 70, 71, 72, 73, 74)
 PT_WGMMA(144, 72, 73, 74, 75, 76, 77, 78)
+PT_WGMMA(152, 76, 77, 78, 79, 80, 81, 82)
 PT_WGMMA(160, 80, 81, 82, 83, 84, 85, 86)
+PT_WGMMA(168, 84, 85, 86, 87, 88, 89, 90)
 PT_WGMMA(176, 88, 89, 90, 91, 92, 93, 94)
+PT_WGMMA(184, 92, 93, 94, 95, 96, 97, 98)
 PT_WGMMA(192, 96, 97, 98, 99, 100, 101, 102)
+PT_WGMMA(200, 100, 101, 102, 103, 104, 105, 106)
 PT_WGMMA(208, 104, 105, 106, 107, 108, 109, 110)
-PT_WGMMA(224, 112, 113, 114, 115, 116, 117, 118)
-PT_WGMMA(240, 120, 121, 122, 123, 124, 125, 126)
 PT_WGMMA(256, 128, 129, 130, 131, 132, 133, 134)
 // clang-format on
 

@@ -10,6 +10,12 @@ enum class Format : int {
   kInt8Transposed,  // [N,K]
 };
 
+// The scales that a format's decode applies, if `k` is not 0. Such a format also has
+// write_constants.
+struct DecodeScales {
+  int k = 0, bytes = 0;  // Each channel has `bytes` of them for every `k` values of K.
+};
+
 constexpr int weight_bits(Format format) {
   return format == Format::kInt8 || format == Format::kInt8Transposed ? 8 : 4;
 }

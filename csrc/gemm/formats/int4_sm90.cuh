@@ -15,9 +15,7 @@ struct Int4 {
   static constexpr bool kNeedsPromotion = true;     // Whether its wgmma truncates sums.
   static constexpr bool kTakesGroupScales = true, kHasAdaptiveTiles = true;
   static constexpr bool kMulticasts = true;  // Whether CTAs along M can share its loads.
-  // Unless 0: its decode takes a 16-bit scale a channel for this many values of K, and constants
-  // that write_constants puts in shared memory.
-  static constexpr int kDecodeScaleK = 0;
+  static constexpr DecodeScales kDecodeScales = {};
 
   static constexpr bool has_tile(const Tile&) { return true; }
 

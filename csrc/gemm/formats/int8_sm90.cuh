@@ -27,7 +27,7 @@ struct Int8Weights {
   static constexpr float kDivisor = kDType == DType::kFloat16 ? 1 : 256;
   static constexpr bool kNeedsPromotion = false;  // 16-bit wgmma sums in float32.
   static constexpr bool kTakesGroupScales = false, kHasAdaptiveTiles = false, kMulticasts = false;
-  static constexpr int kDecodeScaleK = 0;
+  static constexpr DecodeScales kDecodeScales = {};
 
   static constexpr bool has_tile(const Tile& tile) {
     // Without promotion a wide tile has registers to spare, so the in-between widths gain little.

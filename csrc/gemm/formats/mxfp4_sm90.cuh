@@ -10,11 +10,12 @@ namespace paddle_tune::gemm::mixed_input {
 struct Mxfp4 : Int4 {
   static constexpr float kDivisor = 1;
   static constexpr bool kTakesGroupScales = false;
-  static constexpr int kDecodeScaleK = kUnitK;
+  static constexpr DecodeScales kDecodeScales = {kUnitK, 2};
 
   // The tables take registers that the fullest tiles do not have.
   static constexpr bool has_tile(const Tile& tile) {
     const int sums = tile.sums_per_thread();
+    if (!tile.is_narrow() && tile.tokens % 16) return false;
     return tile.consumer_registers() - (tile.holds_two_sets_of_sums() ? 2 * sums : 3 * sums / 2) >=
            40;
   }

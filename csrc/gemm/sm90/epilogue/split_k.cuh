@@ -82,7 +82,56 @@ struct SplitK {
     }
   }
 
+  // Where each CTA has one part, there is a shorter way: a thread sends only the chunks that other
+  // CTAs own, and adds their parts of its own to its registers. The buffer is
+  // [sender][chunk][strip].
+  __device__ void send_to_others(int strip, const float (&sums)[4 * kChunks]) const {
+    static_assert(kLocalParts == 1);
+#pragma unroll 1
+    for (int step = 1; step < place.cluster.k; ++step) {
+      const int owner =
+          place.rank_k + step - (place.rank_k + step < place.cluster.k ? 0 : place.cluster.k);
+      const int rank = place.rank_with_k(owner), first = owner * run;
+      const uint32_t to = cuda::address_in_cta(lane_slot(step, strip), rank) - first * kChunkBytes;
+      const uint32_t landed = cuda::address_in_cta(barrier, rank);
+#pragma unroll
+      for (int chunk = 0; chunk < kChunks; ++chunk) {
+        if (static_cast<unsigned>(chunk - first) < run) {
+          cuda::store_remote(to + chunk * kChunkBytes, cuda::chunk_of(sums, chunk), landed);
+        }
+      }
+    }
+  }
+
+  template <class Channels, class Transform>
+  __device__ void add_others_and_store(int strip, const float (&sums)[4 * kChunks],
+                                       const OutputTile& tile, Transform transform) const {
+    const int first = place.rank_k * run;
+    const uint32_t from = lane_slot(1, strip) - first * kChunkBytes;
+    const auto part = [&](int step, int chunk) {
+      return cuda::load_shared_float4(from + ((step - 1) * run + chunk) * kChunkBytes);
+    };
+    const auto add = [](float4 a, float4 b) {
+      return float4{a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
+    };
+    cuda::wait(barrier, parity);
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      if (static_cast<unsigned>(chunk - first) >= run) continue;
+      float4 total = add(cuda::chunk_of(sums, chunk), part(1, chunk));
+#pragma unroll 1
+      for (int step = 2; step < place.cluster.k; ++step) total = add(total, part(step, chunk));
+      Channels::store_chunk(tile, strip, chunk,
+                            transform(chunk * kChunkTokens + lane_token(), total));
+    }
+  }
+
  private:
+  __device__ uint32_t lane_slot(int step, int strip) const {
+    return buffer + (step - 1) * run * kChunkBytes + strip * cuda::kSplitUnitBytes +
+           cuda::lane_index() * 16;
+  }
+
   static constexpr int kChunkBytes = kStrips * cuda::kSplitUnitBytes;
   static constexpr int kQuads = kStrips / 4;  // Of strips: 64 channels.
   static_assert(kWarps % kQuads == 0);

@@ -15,7 +15,14 @@ __device__ __forceinline__ void multiply_in_groups(const Cta& cta, const Consume
   constexpr int kGroupsize = S::kGroupsize ? S::kGroupsize : kSpanK;
   // Whether a stage's first weights have room beside the last product of the stage before.
   constexpr bool kReadsAhead = !S::kNarrow && S::spare_registers(S::kMmaTiles + 1, kSums) >= 40;
-  const DType dtype = cta.p.output.scale_dtype;
+  [[maybe_unused]] const auto load_pair = [&](uint32_t array, int index) {
+    // With two MMA tiles, only a branch keeps ptxas from waiting for the load between two wgmmas.
+    if constexpr (S::kMmaTiles > 1) {
+      return cuda::load_shared_pair(array, index, cta.p.output.scale_dtype);
+    } else {
+      return cuda::load_shared_pair(array, index, cta.p.scale_pairs);
+    }
+  };
   const int channel = me.channel(0);
   float sums[kSums] = {}, x_sums[kSums] = {};
   const uint64_t ones = cuda::describe_constant_tile(cta.shared + cta.p.shared.constants);
@@ -24,21 +31,34 @@ __device__ __forceinline__ void multiply_in_groups(const Cta& cta, const Consume
     units[0].load(stage, mma_tile, k);
     units[1].load(stage, mma_tile, k + kUnitK);
   };
-  const auto open_stage = [&] {
-    pipeline.wait_until_full();
-    load_span({cta, me, pipeline.stage()}, 0, 0);
+  if (stages <= 0) return;
+  const auto open_stage = [&](const cuda::Pipeline& at) {
+    at.wait_until_full();
+    load_span({cta, me, at.stage()}, 0, 0);
   };
-  if (kReadsAhead && stages > 0) open_stage();
+  if constexpr (kReadsAhead) open_stage(pipeline);
 #pragma unroll 1
   for (; stages > 0; --stages) {
     const int current = pipeline.stage();
     const StageView<S> stage(cta, me, current);
-    if constexpr (!kReadsAhead) open_stage();
+    // Beside a wgmma, a chain of dependent instructions takes about 15 clocks each, and a branch
+    // keeps the compiler from starting it early. So the last stage opens itself again.
+    const cuda::Pipeline next = pipeline.next_if(!kReadsAhead || stages > 1, S::kWarpgroupsK);
+    if constexpr (!kReadsAhead) open_stage(pipeline);
     // Nested, since nvcc 12.6 leaves an index such as totals[span % kMmaTiles] in local memory.
 #pragma unroll
     for (int span_k = 0; span_k < S::kStageK; span_k += kSpanK) {
 #pragma unroll
       for (int mma_tile = 0; mma_tile < S::kMmaTiles; ++mma_tile) {
+        // Summing x needs no weights, so a span's first sum runs beside their decode.
+        if constexpr (S::kInlineZeros) {
+          cuda::wgmma_fence();
+#pragma unroll
+          for (int k = 0; k < kGroupsize; k += cuda::kWgmmaK) {
+            cuda::wgmma(x_sums, ones, stage.x_at(span_k + k), k > 0);
+          }
+          cuda::wgmma_commit();
+        }
         uint32_t a[4][4];
 #pragma unroll
         for (int step = 0; step < 4; ++step) {
@@ -51,23 +71,28 @@ __device__ __forceinline__ void multiply_in_groups(const Cta& cta, const Consume
           const bool opens = k % kGroupsize == 0;
           if (opens) cuda::wgmma_fence();
           cuda::wgmma(sums, a[step], stage.x_at(k), !opens);
-          if constexpr (S::kInlineZeros) cuda::wgmma(x_sums, ones, stage.x_at(k), !opens);
+          if constexpr (S::kInlineZeros) {
+            if (k >= span_k + kGroupsize) cuda::wgmma(x_sums, ones, stage.x_at(k), !opens);
+          }
           if ((k + cuda::kWgmmaK) % kGroupsize != 0) continue;
 
           cuda::wgmma_commit();
           const int index = k / kGroupsize * S::kChannels + mma_tile * cuda::kWgmmaRows + channel;
-          float2 scales = {1, 1}, zero_points;
-          if constexpr (S::kGroupsize > 0)
-            scales = cuda::load_shared_pair(stage.scales(), index, dtype);
+          float scales[2] = {1, 1};
+          float2 zero_points;
+          if constexpr (S::kGroupsize > 0) {
+            const float2 pair = load_pair(stage.scales(), index);
+            scales[0] = pair.x, scales[1] = pair.y;
+            cuda::pin(scales);
+          }
           if constexpr (S::kInlineZeros) {
-            zero_points = in_decoded_units(
-                cuda::load_shared_pair(stage.scales() + cta.p.shared.scale_bytes, index, dtype));
+            zero_points =
+                in_decoded_units(load_pair(stage.scales() + cta.p.shared.scale_bytes, index));
           }
           const bool is_last_tile = mma_tile + 1 == S::kMmaTiles;
           const bool closes_stage = is_last_tile && k + cuda::kWgmmaK == S::kStageK;
           if (closes_stage) {
-            pipeline.advance(S::kWarpgroupsK);
-            if (kReadsAhead && stages > 1) open_stage();
+            if constexpr (kReadsAhead) open_stage(next);
           } else if (step == 3) {
             load_span(stage, is_last_tile ? 0 : mma_tile + 1,
                       is_last_tile ? span_k + kSpanK : span_k);
@@ -75,7 +100,7 @@ __device__ __forceinline__ void multiply_in_groups(const Cta& cta, const Consume
           cuda::wgmma_wait<0>();
           cuda::pin(sums);
           if (closes_stage) pipeline.release(current);
-          add_scaled(totals[mma_tile], sums, scales);
+          add_scaled(totals[mma_tile], sums, {scales[0], scales[1]});
           if constexpr (S::kInlineZeros) {
             cuda::pin(x_sums);
             add_scaled(totals[mma_tile], x_sums, zero_points);
@@ -84,7 +109,9 @@ __device__ __forceinline__ void multiply_in_groups(const Cta& cta, const Consume
         }
       }
     }
+    pipeline = next;
   }
+  if constexpr (kReadsAhead) pipeline.advance(S::kWarpgroupsK);
 }
 
 }  // namespace paddle_tune::gemm::mixed_input

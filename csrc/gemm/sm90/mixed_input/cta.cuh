@@ -33,6 +33,7 @@ struct Shape {
   static constexpr int kThreads = kTile.threads(), kResident = kTile.resident;
   static constexpr bool kNarrow = kTile.is_narrow();
   static constexpr bool kPersists = kTile.persists(), kCanSplit = kTile.can_split();
+  static constexpr bool kKeepsOwnPart = kTile.keeps_own_part();
   static constexpr int kBoxTokens = kTile.box_tokens();
   static constexpr int kBoxes = kTile.boxes(), kBoxBuffers = kTile.box_buffers();
   static constexpr bool kMovesRegisters = kTile.moves_registers();
@@ -41,7 +42,8 @@ struct Shape {
   static constexpr bool kOverlapsDecode = kConsumerRegisters >= (kAdaptive ? 72 : 64);
   static constexpr int kGroupsize = kGroupsizeOrZero;
   // A stage has a row of scales for this many values of K, unless it is 0.
-  static constexpr int kScaleK = kGroupsize ? kGroupsize : Weights::kDecodeScaleK;
+  static constexpr int kScaleK = kGroupsize ? kGroupsize : Weights::kDecodeScales.k;
+  static constexpr int kDecodeScaleBytes = Weights::kDecodeScales.bytes;
   static constexpr int kScaleRows = kScaleK ? kStageK / kScaleK : 0;
   static constexpr bool kInlineZeros = kZerosInLoop;
   static constexpr bool kZeroStages = kGroupsize > 0 && !kNarrow;
@@ -109,7 +111,7 @@ __device__ __forceinline__ void set_up(const Cta& cta, int warp) {
       cta.pipeline().init(warp, S::kConsumerWarps, 1, S::kConsumerWarps / S::kWarpgroupsK);
     }
   });
-  if constexpr (S::Weights::kDecodeScaleK > 0) {
+  if constexpr (S::Weights::kDecodeScales.k > 0) {
     if (warp == S::kConsumerWarps - 1) S::Weights::write_constants(cta.shared + p.shared.constants);
   }
   if (S::kInlineZeros && warp == S::kConsumerWarps - 1) {

@@ -29,11 +29,23 @@ __device__ __forceinline__ void store_split_k(const Cta& cta, const Consumer<S>&
       cta, cta.shared + p.shared.results, cta.barriers().split(), p.split_run, parity};
   if (threadIdx.x == 0 && p.cluster.k > 1) split.expect();
   before_sending();
+  if constexpr (S::kKeepsOwnPart) {
 #pragma unroll
-  for (int i = 0; i < S::kMmaTiles; ++i) split.send(part, me.strip(i), totals[i]);
-  meet_consumers<S>();
-  const int channel = AdjacentChannels::reduced_channel(split.strip_received(me.warp));
-  split.template store<AdjacentChannels>(me.warp, tile, vectors.transform(channel));
+    for (int i = 0; i < S::kMmaTiles; ++i) split.send_to_others(me.strip(i), totals[i]);
+    // For the vectors.
+    cuda::named_barrier(kConsumerBarrier + 1 + me.warpgroup_n, cuda::kWarpgroupSize);
+#pragma unroll
+    for (int i = 0; i < S::kMmaTiles; ++i) {
+      split.template add_others_and_store<AdjacentChannels>(me.strip(i), totals[i], tile,
+                                                            vectors.transform(me.channel(i)));
+    }
+  } else {
+#pragma unroll
+    for (int i = 0; i < S::kMmaTiles; ++i) split.send(part, me.strip(i), totals[i]);
+    meet_consumers<S>();
+    const int channel = AdjacentChannels::reduced_channel(split.strip_received(me.warp));
+    split.template store<AdjacentChannels>(me.warp, tile, vectors.transform(channel));
+  }
 }
 
 template <class S>

@@ -13,7 +13,7 @@ struct Instances {
   CUtensorMap (*weight_map)(const Args&, const Tile&, int cluster_m);
   float divisor;
   bool needs_promotion, multicasts;
-  int decode_scale_k;
+  DecodeScales decode_scales;
 };
 
 extern const Instances kInt4Channel, kInt4Group32, kInt4Group64, kInt4Group128, kMxfp4;

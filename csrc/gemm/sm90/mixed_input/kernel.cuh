@@ -112,7 +112,7 @@ constexpr Instances instances_of() {
           Weights::kDivisor,
           Weights::kNeedsPromotion,
           Weights::kMulticasts,
-          Weights::kDecodeScaleK};
+          Weights::kDecodeScales};
 }
 
 }  // namespace paddle_tune::gemm::mixed_input

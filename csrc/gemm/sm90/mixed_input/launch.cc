@@ -16,6 +16,7 @@ void map_scales(const Choice& choice, const Args& args, Params& p) {
                                  tile.channels(), groups, false);
   };
   const int stage_groups = tile.stage_k() / problem.groupsize;
+  p.scale_pairs = cuda::PairLayout::of(args.scale_dtype);
   p.scale = group_map(args.scale, stage_groups);
   if (!problem.zero_points) return;
   p.zero_points = group_map(
@@ -105,10 +106,10 @@ void launch(const Choice& choice, const Args& args, const DeviceInfo& device, St
   p.weights_are_unsigned = args.weights_are_unsigned;
   p.weight = instances.weight_map(args, tile, cluster.m);
   if (problem.groupsize) map_scales(choice, args, p);
-  if (const int scale_k = instances.decode_scale_k) {
-    p.scale = cuda::make_tensor_map({args.decode_scales, kDecodeScaleBytes, problem.n,
-                                     ceil_div(problem.k, scale_k), problem.experts},
-                                    tile.channels(), tile.stage_k() / scale_k, false);
+  if (const auto [scale_k, bytes] = instances.decode_scales; scale_k > 0) {
+    p.scale = cuda::make_tensor_map(
+        {args.decode_scales, bytes, problem.n, ceil_div(problem.k, scale_k), problem.experts},
+        tile.channels(), tile.stage_k() / scale_k, false);
   }
   cuda::launch_kernel(
       instances.kernel(choice.tile, problem.zero_points), &p,

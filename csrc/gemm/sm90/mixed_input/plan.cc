@@ -11,18 +11,23 @@ namespace paddle_tune::gemm::mixed_input {
 int lay_out(const Choice& choice, const Problem& problem, const DeviceInfo& device,
             SharedLayout& shared) {
   const Tile& tile = choice.shape();
-  const int decode_scale_k = instances_for(problem).decode_scale_k;
-  const int scale_row_bytes = tile.channels() * (problem.groupsize ? 4 : kDecodeScaleBytes);
-  const int scale_k = problem.groupsize ? problem.groupsize : decode_scale_k;
+  const DecodeScales& decode_scales = instances_for(problem).decode_scales;
+  const int scale_row_bytes = tile.channels() * (problem.groupsize ? 4 : decode_scales.bytes);
+  const int scale_k = problem.groupsize ? problem.groupsize : decode_scales.k;
   shared.scale_bytes = scale_k ? tile.stage_k() / scale_k * scale_row_bytes : 0;
   const int scale_arrays = problem.zero_points && tile.is_narrow() ? 2 : 1;
   shared.stage_bytes =
       round_up(tile.x_bytes() + tile.weight_bytes() + scale_arrays * shared.scale_bytes,
                cuda::kTileAlignment);
 
-  const int split_k_bytes =
+  int split_k_bytes =
       cuda::split_k_bytes(tile.channels(), tile.tokens, choice.cluster.k, tile.warpgroups_k);
-  const bool reuses_stages = choice.splits() && !tile.is_narrow();
+  if (tile.keeps_own_part()) split_k_bytes -= split_k_bytes / choice.cluster.k;
+  // A buffer of its own spares the cluster a barrier, but must leave the ring enough stages.
+  const int room = choice.shared_room(device);
+  const bool reuses_stages =
+      choice.splits() && !tile.is_narrow() &&
+      (!tile.keeps_own_part() || room - split_k_bytes < 6 * shared.stage_bytes);
   int result_bytes = 0;
   if (choice.splits() && !reuses_stages) result_bytes = split_k_bytes;
   if (!choice.splits() && !tile.is_narrow()) {
@@ -37,10 +42,9 @@ int lay_out(const Choice& choice, const Problem& problem, const DeviceInfo& devi
   const int barrier_bytes =
       tile.adaptive ? kBarrierAndQueueBytes + kAdaptiveBarrierBytes : cuda::kAllBarrierBytes;
   const int constant_bytes = scale_arrays == 2 ? kOnesBytes
-                             : decode_scale_k  ? kDecodeConstantBytes
+                             : decode_scales.k ? kDecodeConstantBytes
                                                : 0;
   const int rest = result_bytes + vector_bytes + constant_bytes + barrier_bytes;
-  const int room = choice.shared_room(device);
 
   int stages = std::min((room - rest) / shared.stage_bytes, kMostUsefulStages);
   stages -= stages % tile.warpgroups_k;

@@ -18,7 +18,7 @@ class Producer {
         first_(S::kCanSplit ? p_.k_stages.first(cta.rank_k) : 0),
         end_(S::kCanSplit ? p_.k_stages.first(cta.rank_k + 1) : p_.k_stages.each),
         row_of_scales_(S::kChannels *
-                       (S::kGroupsize ? size_of(p_.output.scale_dtype) : kDecodeScaleBytes)) {}
+                       (S::kGroupsize ? size_of(p_.output.scale_dtype) : S::kDecodeScaleBytes)) {}
 
   // Brings up to this many stages of a tile's weights into L2, until the previous kernel ends.
   __device__ void prefetch(const Work& work, int stages) const {

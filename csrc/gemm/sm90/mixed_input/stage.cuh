@@ -39,7 +39,7 @@ struct StageView {
   __device__ StageView(const Cta& cta, const Consumer<S>& me, int stage)
       : base(cta.stage(stage)),
         lane_weights(base + S::kXBytes + me.weights_offset),
-        lane_decode_scales(scales() + kDecodeScaleBytes * me.first_channel),
+        lane_decode_scales(scales() + S::kDecodeScaleBytes * me.first_channel),
         constants(cta.shared + cta.p.shared.constants),
         x(cuda::describe_tile(base)),
         weights_are_unsigned(cta.p.weights_are_unsigned) {}

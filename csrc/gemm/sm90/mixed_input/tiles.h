@@ -40,13 +40,16 @@ struct Tile {
   // Exchanging the largest tiles' sums costs more than splitting K could gain.
   constexpr bool can_split() const { return adaptive ? is_narrow() : sums_per_thread() <= 96; }
 
+  // Whether a split-K store leaves a CTA's own part in its registers: see split_k.cuh.
+  constexpr bool keeps_own_part() const { return warpgroups_k == 1 && !is_narrow(); }
+
   constexpr uint32_t widths() const { return width_mask(tokens, is_narrow()); }
   constexpr int width_count() const { return __builtin_popcount(widths()); }
   // Of a queued tile's channel scales, bias and token scales.
   constexpr int slot_vector_bytes() const { return 8 * channels() + 4 * tokens; }
 
   // The token rows of a box that TMA stores.
-  constexpr int box_tokens() const { return tokens % 64 ? tokens / 2 : 64; }
+  constexpr int box_tokens() const { return tokens % 16 ? tokens : tokens % 64 ? tokens / 2 : 64; }
   constexpr int boxes() const { return mma_tiles * tokens / box_tokens(); }
   constexpr int box_buffers() const { return std::min(boxes(), 208 / box_tokens()); }
 
@@ -59,14 +62,15 @@ struct Tile {
   constexpr int threads() const {
     return (consumer_warps() + (moves_registers() ? 4 : adaptive ? 2 : 1)) * 32;
   }
+  constexpr bool takes_every_register() const { return tokens > 192 && tokens <= 208; }
   constexpr int producer_registers() const {
     if (adaptive) return consumer_warps() == 8 ? 40 : 56;  // Its scheduler needs 40.
-    return tokens == 208 ? 24 : consumer_warps() == 8 ? 40 : 32;
+    return takes_every_register() ? 24 : consumer_warps() == 8 ? 40 : 32;
   }
   constexpr int consumer_registers() const {
     if (adaptive && moves_registers() && consumer_warps() > 8)
       return consumer_warps() == 12 ? 152 : 104;
-    if (tokens == 208) return 240;
+    if (takes_every_register()) return 240;
     if (moves_registers()) return consumer_warps() == 8 ? 232 : consumer_warps() == 12 ? 160 : 112;
     return 512 / ceil_div(resident * threads() / 32, 4) / 8 * 8;
   }
@@ -98,12 +102,18 @@ inline constexpr Tile kTiles[] = {
     {1, 1,  64, 2, 2, kChannel}, {2, 1,  64, 1, 2, kChannel}, {1, 1,  64, 3, 1, kAll},
     {2, 1,  64, 2, 1, kAll},    {3, 1,  64, 1, 1, kAll}, {4, 1,  64, 1, 1, kCommon},
     {2, 2,  64, 1, 1, kCommon},
-    {2, 1,  96, 1, 1, kCommon}, {3, 1,  96, 1, 1, kCommon},    {2, 2,  96, 1, 1, kCommon},
-    {1, 1, 128, 2, 1, kCommon}, {2, 1, 128, 1, 1, kAll},    {3, 1, 128, 1, 1, kCommon},
-    {2, 2, 128, 1, 1, kCommon},
-    {2, 1, 160, 1, 1, kCommon}, {3, 1, 160, 1, 1, kChannel},
-    {2, 1, 192, 1, 1, kAll},    {2, 1, 256, 1, 1, kChannel},
-    {2, 1, 176, 1, 1, kCommon}, {2, 1, 208, 1, 1, kChannel},
+    {3, 1,  80, 1, 1, kCommon}, {3, 1,  96, 1, 1, kCommon}, {3, 1, 112, 1, 1, kCommon},
+    {3, 1, 128, 1, 1, kCommon}, {3, 1, 160, 1, 1, kChannel},
+    {2, 2,  96, 1, 1, kCommon}, {2, 2, 112, 1, 1, kGroup128}, {2, 2, 128, 1, 1, kCommon},
+    {1, 1, 128, 2, 1, kCommon},
+    // Every width, so that a call of one wave multiplies little padding whatever its M.
+    {2, 1,  72, 1, 1, kCommon}, {2, 1,  80, 1, 1, kCommon}, {2, 1,  88, 1, 1, kCommon},
+    {2, 1,  96, 1, 1, kCommon}, {2, 1, 104, 1, 1, kCommon}, {2, 1, 112, 1, 1, kCommon},
+    {2, 1, 120, 1, 1, kCommon}, {2, 1, 128, 1, 1, kAll},    {2, 1, 136, 1, 1, kCommon},
+    {2, 1, 144, 1, 1, kCommon}, {2, 1, 152, 1, 1, kCommon}, {2, 1, 160, 1, 1, kCommon},
+    {2, 1, 168, 1, 1, kCommon}, {2, 1, 176, 1, 1, kCommon}, {2, 1, 184, 1, 1, kCommon},
+    {2, 1, 192, 1, 1, kAll},    {2, 1, 200, 1, 1, kChannel}, {2, 1, 208, 1, 1, kChannel},
+    {2, 1, 256, 1, 1, kChannel},
 
     {1, 1,  16, 2, 3, kAll, kAdaptive},    {2, 1,  16, 1, 3, kCommon, kAdaptive},
     {2, 1,  16, 2, 2, kCommon, kAdaptive}, {4, 1,  16, 1, 2, kAll, kAdaptive},
