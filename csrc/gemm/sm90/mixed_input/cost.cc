@@ -56,16 +56,18 @@ Cost adaptive_cost(const Choice& choice, const Problem& problem, const DeviceInf
       (ceil_div(choice.k_stages(problem), cluster.k) + 1.5 * zeros) * tile.stage_k();
   const double warpgroups = together * tile.warpgroups_n * tile.warpgroups_k;
   // Each tile also costs its warps the way through the queue and the epilogue.
-  const double tile_clocks = (choice.splits() ? 300 : 150) * tile.warpgroups_k + 3 * width;
+  const double tile_clocks = (choice.splits() ? 200 : 120) * tile.warpgroups_k + 3 * width;
+  // A narrow product leaves the register file to the decode, which step_clocks does not know.
+  const double loop_clocks =
+      k_bytes / 32 * step_clocks(tile, width, problem, warpgroups) * (tile.is_narrow() ? 0.8 : 1);
 
   Cost cost;
-  cost.compute = waves * tile.channels() / 64 *
-                 (k_bytes / 32 * step_clocks(tile, width, problem, warpgroups) + tile_clocks) /
-                 kClocksPerUs;
-  cost.memory = memory_us(problem, device);
+  cost.compute = waves * tile.channels() / 64 * (loop_clocks + tile_clocks) / kClocksPerUs;
+  // The multiprocessors of a last, partial wave cannot quite fill the memory bus.
+  cost.memory = memory_us(problem, device) * (0.75 + 0.25 * waves * device.processors / ctas);
   cost.cache =
       ctas * k_bytes / kL2BytesPerUs * (tile.channels() / 2.0 + width * shared_by(cluster.n));
-  cost.overhead = 3.5 + 0.3 * choice.splits() + 0.08 * cluster.size() - 0.8 * choice.spare;
+  cost.overhead = 3.5 + 0.3 * choice.splits() + 0.08 * cluster.size() - 0.2 * choice.spare;
   if (zeros) cost.overhead += group_sums_us(problem, device);
   return cost;
 }
