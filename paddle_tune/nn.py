@@ -7,7 +7,7 @@ import numpy as np
 from paddle_tune import _core, ops
 from paddle_tune.ops._framework import checked
 from paddle_tune.ops._paddle import Tensor, paddle
-from paddle_tune.ops._quantize import quantize_with_float16_scales
+from paddle_tune.ops._shared import shared
 
 __all__ = ["W4A8Linear"]
 
@@ -42,7 +42,8 @@ class W4A8Linear(paddle.nn.Layer):  # type: ignore[misc]
         if not isinstance(linear, paddle.nn.Linear):
             raise TypeError(f"linear must be a paddle.nn.Linear, not {type(linear).__name__}")
         layer = cls(*linear.weight.shape, groupsize=groupsize, bias=linear.bias is not None)
-        layer.weight, layer.scale = quantize_with_float16_scales(linear.weight.detach(), groupsize)
+        w = linear.weight.detach()
+        layer.weight, layer.scale = shared.quantize_with_float16_scales(w, groupsize)
         if linear.bias is not None:
             layer.bias = linear.bias.detach().astype("float32").clone()
         return layer

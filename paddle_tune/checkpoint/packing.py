@@ -4,7 +4,7 @@
 The arithmetic is on 64-bit words, sixteen weights at a time.
 """
 
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -34,6 +34,13 @@ def shard_int4(weight: Array, split: Axis, parts: int, index: int) -> Array:
     if not isinstance(weight, np.ndarray) or weight.dtype != np.int8:
         found = getattr(weight, "dtype", type(weight).__name__)
         raise TypeError(f"weight must be a NumPy array of packed int8, not {found}")
+    atoms, shape = atoms_of_shard(weight, split, parts, index)
+    shard: Array = atoms.copy().reshape(shape)
+    return shard
+
+
+def atoms_of_shard(weight: Any, split: Axis, parts: int, index: int) -> tuple[Any, list[int]]:
+    """For any framework's tensor: a view of a shard's bytes, and the shape that they then take."""
     if weight.ndim < 2 or 2 * weight.shape[-2] % ATOM or weight.shape[-1] % ATOM:
         raise InputError(
             f"weight has the shape {list(weight.shape)}, "
@@ -45,9 +52,9 @@ def shard_int4(weight: Array, split: Axis, parts: int, index: int) -> Array:
     n = 2 * half_n
     rows = share("N", n, parts, index, "parts") if split == "n" else slice(0, n)
     columns = share("K", k, parts, index, "parts") if split == "k" else slice(0, k)
-    atoms = weight.reshape(*stack, n // ATOM, k // ATOM, ATOM * ATOM // 2)
-    part = atoms[..., scaled(rows, ATOM), scaled(columns, ATOM), :].copy()
-    return part.reshape(*stack, length(rows) // 2, length(columns))
+    atoms = weight.reshape([*stack, n // ATOM, k // ATOM, ATOM * ATOM // 2])
+    part = atoms[..., scaled(rows, ATOM), scaled(columns, ATOM), :]
+    return part, [*stack, length(rows) // 2, length(columns)]
 
 
 def check_split(split: str) -> None:

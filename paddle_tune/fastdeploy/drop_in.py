@@ -7,7 +7,7 @@ from paddle_tune import _core, ops, runtime
 from paddle_tune.ops._fp8_block import Scaled
 from paddle_tune.ops._framework import call, checked
 from paddle_tune.ops._paddle import Tensor, paddle, traced_whole
-from paddle_tune.ops._quantize import quantize_with_float16_scales
+from paddle_tune.ops._shared import shared
 
 _HALF_DTYPES = ("float16", "bfloat16")
 
@@ -53,7 +53,7 @@ def scaled_gemm_f8_i4_f16_weight_quantize(
 ) -> list[Tensor]:
     """Weights [K,N] to [y, scale]. The scale is flat, and its bits are always float16's."""
     tag = checked.dtype_name("scale_dtype", scale_dtype, _HALF_DTYPES)
-    weight, scale = quantize_with_float16_scales(checked.tensor("input", input), groupsize)
+    weight, scale = shared.quantize_with_float16_scales(checked.tensor("input", input), groupsize)
     return [weight, paddle.view(scale.flatten(), tag)]
 
 

@@ -1,1 +1,1 @@
-"""What every framework's ops share: checks of Python arguments, and tune mode. It imports none."""
+"""What every framework shares: the ops' signatures, their checks and tune mode. It imports none."""

@@ -17,7 +17,7 @@ _Tensor = TypeVar("_Tensor")
 _arguments_of = cache(operator.attrgetter("arguments"))
 
 
-def _wrong_type(name: str, value: object, needed: str) -> TypeError:
+def wrong_type(name: str, value: object, needed: str) -> TypeError:
     came = excerpt(value) if isinstance(value, str | float | None) else type(value).__name__
     return TypeError(f"{name} must be {needed}, not {came}")
 
@@ -47,12 +47,12 @@ class Checks:
 
     def tensor(self, name: str, value: _Tensor) -> _Tensor:
         if not isinstance(value, self._tensor_types):
-            raise _wrong_type(name, value, f"a {self._framework.name} tensor")
+            raise wrong_type(name, value, f"a {self._framework.name} tensor")
         return value
 
     def data_and_scales(self, name: str, pair: tuple[_Tensor, _Tensor]) -> tuple[_Tensor, _Tensor]:
         if not isinstance(pair, tuple | list):
-            raise _wrong_type(name, pair, "a pair (data, scales)")
+            raise wrong_type(name, pair, "a pair (data, scales)")
         if len(pair) != 2:
             raise ValueError(f"{name} must be a pair (data, scales), not {len(pair)} items")
         data, scales = pair
@@ -60,23 +60,35 @@ class Checks:
             return data, scales
         return self.tensor(f"{name}'s data", data), self.tensor(f"{name}'s scales", scales)
 
+    def tensors(
+        self, name: str, given: tuple[_Tensor, ...], lengths: tuple[int, ...], needed: str
+    ) -> tuple[_Tensor, ...]:
+        if not isinstance(given, tuple | list):
+            raise wrong_type(name, given, needed)
+        if len(given) not in lengths:
+            raise ValueError(f"{name} must be {needed}, not {len(given)} items")
+        for index, item in enumerate(given):
+            if not isinstance(item, self._tensor_types):
+                self.tensor(f"{name}[{index}]", item)
+        return given
+
     def integer(self, name: str, value: int) -> int:
         try:
             value = operator.index(value)
         except TypeError:
-            raise _wrong_type(name, value, "an integer") from None
+            raise wrong_type(name, value, "an integer") from None
         if not -(2**31) <= value < 2**31:
             raise ValueError(f"{name} must fit in 32 bits, and {excerpt(value)} does not")
         return value
 
     def integers(self, name: str, values: Iterable[int]) -> list[int]:
         if not isinstance(values, Iterable):
-            raise _wrong_type(name, values, "a list of integers")
+            raise wrong_type(name, values, "a list of integers")
         return [self.integer(f"each of {name}", value) for value in values]
 
     def flag(self, name: str, value: bool) -> bool:
         if value not in (False, True):
-            raise _wrong_type(name, value, "True or False")
+            raise wrong_type(name, value, "True or False")
         return bool(value)
 
     def host_float(self, name: str, value: Any) -> float:
@@ -90,7 +102,7 @@ class Checks:
             return float(value)
         array_types: Any = (*self._tensor_types, np.ndarray)
         if not isinstance(value, array_types):
-            raise _wrong_type(name, value, "a number")
+            raise wrong_type(name, value, "a number")
         if not isinstance(value, np.ndarray) and not self._framework.can_wait(value):
             raise TypeError(f"{name} must be a float under tracing or graph capture, not a tensor")
         if math.prod(value.shape) != 1:
@@ -111,7 +123,7 @@ class Checks:
 
     def text(self, name: str, value: str) -> str:
         if not isinstance(value, str):
-            raise _wrong_type(name, value, "text")
+            raise wrong_type(name, value, "text")
         return value
 
     def config_text(self, name: str, config: str | None) -> str:
@@ -119,5 +131,5 @@ class Checks:
         if config is None:
             return ""
         if not isinstance(config, str):
-            raise _wrong_type(name, config, "a config's text or None")
+            raise wrong_type(name, config, "a config's text or None")
         return config

@@ -1,6 +1,8 @@
 """Every Paddle op gives the same bits eagerly, compiled and saved, whatever its inputs' strides."""
 
 import ctypes
+import inspect
+import pickle
 
 import numpy as np
 import pytest
@@ -9,10 +11,11 @@ from command_line import ROOT
 from paddle_tensors import array, paddle, same_bits, tensor, tensors
 from reference import BFLOAT16, random_block_lhs, random_block_rhs, relative_error
 
-from paddle_tune import _core, ops
+from paddle_tune import ops
 
 pytestmark = pytest.mark.filterwarnings("ignore:no variable in your model")
 M, N, K, EXPERTS = 6, 32, 256, 2
+GPT_OSS = ops.Swiglu(1.702, 7, 1)
 
 
 def block_gemm(gemm, *hints):
@@ -22,6 +25,10 @@ def block_gemm(gemm, *hints):
         return out.astype("float32")
 
     return call
+
+
+def with_mxfp4(gemm, *hints):
+    return lambda x, *rest: gemm(x, rest[:3], *rest[3:], *hints)
 
 
 def calls(rng):
@@ -34,6 +41,19 @@ def calls(rng):
         options = {"zero_points": zero_points, "bias": bias, "x_scale": x_scale, "groupsize": 64}
         return ops.fp8int4_gemm(x, weight, scale, **options)
 
+    def moe(x, ids, weights, *parts):
+        options = {"down_bias": parts[4], "activation": GPT_OSS}
+        return ops.moe(x, ids, weights, parts[:2], parts[2:4], **options)
+
+    def int4_experts(k, n):
+        packed = [reference.pack_int4(reference.random_int4(rng, k, n)) for _ in range(EXPERTS)]
+        return np.stack(packed), normal(EXPERTS, n)
+
+    def mxfp4(*shape):
+        return map(array, ops.pack_mxfp4(*tensors(*reference.random_mxfp4(rng, *shape))))
+
+    int4, padded = int4_experts(K, N), reference.random_e4m3(rng, (EXPERTS, M, K))
+    offsets, counts = np.int64([0, 2, M]), np.int32([M, M])
     q, x = reference.random_int4(rng, K, N), reference.random_e4m3(rng, (M, K))
     experts, weight = random_block_rhs(rng, EXPERTS, N, K), reference.pack_int4(q)
     return {
@@ -57,10 +77,39 @@ def calls(rng):
         "quantize_int4": (ops.quantize_int4, [normal(K, N)]),
         "pack_int4": (ops.pack_int4, [q]),
         "unpack_int4": (ops.unpack_int4, [weight]),
+        "shard_int4": (lambda it: ops.shard_int4(it, "k", 2, 1), [weight]),
+        "pack_mxfp4": (ops.pack_mxfp4, reference.random_mxfp4(rng, EXPERTS, N, K)),
+        "quantize_fp8_blocks": (ops.quantize_fp8_blocks, [normal(EXPERTS, N, K)]),
+        "swiglu_fp8": (ops.swiglu_fp8, [normal(M, K)]),
+        "fp8int4_grouped_gemm": (ops.fp8int4_grouped_gemm, [x, *int4, offsets]),
+        "fp8int4_grouped_gemm_masked": (
+            lambda *inputs: ops.fp8int4_grouped_gemm_masked(*inputs, M),
+            [padded, *int4, counts],
+        ),
+        "fp8fp4_gemm": (with_mxfp4(ops.fp8fp4_gemm), [x, *mxfp4(N, K)]),
+        "fp8fp4_grouped_gemm": (
+            with_mxfp4(ops.fp8fp4_grouped_gemm),
+            [x, *mxfp4(EXPERTS, N, K), offsets],
+        ),
+        "fp8fp4_grouped_gemm_masked": (
+            with_mxfp4(ops.fp8fp4_grouped_gemm_masked, M),
+            [padded, *mxfp4(EXPERTS, N, K), counts],
+        ),
+        "moe": (
+            moe,
+            [
+                normal(M, K, dtype=BFLOAT16),
+                rng.integers(-1, EXPERTS + 1, (M, 2)),
+                normal(M, 2),
+                *int4,
+                *int4_experts(N // 2, K),
+                normal(EXPERTS, K),
+            ],
+        ),
     }
 
 
-OPS = sorted(set(_core.OPS) - {"fp8_block_gemm"})  # It serves three of the others.
+OPS = sorted(set(ops.__all__) - {"Swiglu", "addmm"})
 
 
 def alike(x):
@@ -98,6 +147,16 @@ def saved(model, inputs, folder):
     )
 
 
+def translated(model, inputs, _):
+    """Paddle's default for to_static, which follows the bytecode."""
+    from paddle.jit.sot.opcode_translator.executor.executor_cache import OpcodeExecutorCache
+    from paddle.jit.sot.utils import min_graph_size_guard, strict_mode_guard
+
+    OpcodeExecutorCache().clear()  # It does not tell one Model's function from another's.
+    with min_graph_size_guard(0), strict_mode_guard(True):
+        return paddle.jit.to_static(model, full_graph=False, backend=None)(list(inputs))
+
+
 def eager(model, inputs, _):
     return model(inputs)
 
@@ -113,6 +172,16 @@ def test_the_bits_of_a_plain_eager_call(rng, tmp_path, name, run, strides):
     assert [same_bits(*pair) for pair in zip(results, expected, strict=True)] == [True] * len(
         expected
     )
+
+
+@pytest.mark.parametrize("name", [name for name in OPS if name != "moe"])
+def test_translated_bytecode_gives_those_bits(rng, name):
+    test_the_bits_of_a_plain_eager_call(rng, None, name, translated, strides=False)
+
+
+def test_an_op_is_a_plain_function():
+    assert pickle.loads(pickle.dumps(ops.moe)) is ops.moe
+    assert list(inspect.signature(ops.moe).parameters)[:2] == ["x", "topk_ids"]
 
 
 def test_a_static_program_refuses_a_strided_out(rng):
