@@ -3,6 +3,8 @@ import sys
 import numpy as np
 import pytest
 
+pytest.register_assert_rewrite("expert_checks", "moe_checks")
+
 SETTINGS = (
     "FLAGS_fastdeploy_op_configs",
     "PADDLE_TUNE_HEURISTIC",

@@ -5,11 +5,21 @@ from typing import NamedTuple
 
 import numpy as np
 import reference
+from expert_calls import FP8, G128, MXFP4, Cpu, Gemm, launch_gemm
 
 from paddle_tune import _core
 from paddle_tune.store.cell import Cell
 
+EXPERT_OPS = {
+    "int4_offsets": (G128, "offsets"),
+    "int4_masked": (G128, "masked"),
+    "mxfp4": (MXFP4, "dense"),
+    "mxfp4_offsets": (MXFP4, "offsets"),
+    "mxfp4_masked": (MXFP4, "masked"),
+    "fp8_offsets": (FP8, "offsets"),
+}
 OPS = ["fp8int4", "dense", "contiguous", "masked", "matmul", "addmm", "mixed_mm", "gather_rows"]
+OPS += EXPERT_OPS
 BOUND = reference.ERROR_BOUND["bfloat16"]
 EXPERTS = 2
 
@@ -30,7 +40,7 @@ class Call(NamedTuple):
 
 
 def call_of(name, rng, m, n, k):
-    """`m` is that of the key, so a grouped call has so many rows for each expert."""
+    """`m` is that of the key, so a padded grouped call has so many rows for each expert."""
 
     def normal(*shape):
         return rng.standard_normal(shape, np.float32).astype(reference.BFLOAT16)
@@ -38,6 +48,11 @@ def call_of(name, rng, m, n, k):
     def cell(op, n=n, k=k):
         return Cell(op, _core.bucket(m), n, k)
 
+    if name in EXPERT_OPS:
+        format, layout = EXPERT_OPS[name]
+        k += -k % 32 if format == MXFP4 else 0
+        op, *rest = _experts(format, layout, rng, m, n, k)
+        return Call(cell(op, k=k), *rest)
     if name == "fp8int4":
         x, q, scale = (
             reference.random_e4m3(rng, (m, k)),
@@ -68,6 +83,21 @@ def call_of(name, rng, m, n, k):
         op = _core.fp8_block_op(name)
         return Call(cell(op), inputs, _core.fp8_gemm, reference.fp8_gemm(*inputs))
     return Call(cell(_core.fp8_block_op(name, EXPERTS)), *_grouped(name, rng, m, n, k))
+
+
+def _experts(format, layout, rng, m, n, k):
+    counts = {"dense": [m], "offsets": [m // 2, m - m // 2], "masked": [m, m]}[layout]
+    gemm = Gemm(rng, Cpu, format, layout, counts, n, k)
+    rows = [np.ascontiguousarray(it[..., :m, :]) for it in (gemm.x, gemm.x_scale)]
+    weights, hint = gemm.experts.tensors, {"expected_m": m} if layout == "masked" else {}
+
+    def launch(x, x_scale, routing, *rest, **options):
+        *tensors, out = rest
+        named = dict(zip(weights, tensors, strict=True))
+        launch_gemm(format, layout, named, x, x_scale, routing, out, **hint, **options)
+
+    expected = gemm.expected.reshape(*rows[0].shape[:-1], n)
+    return gemm.cell[0], [*rows, gemm.routing, *weights.values()], launch, expected
 
 
 def _addmm(a, b, bias, out, **options):

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from every_op import BOUND, OPS, call_of
+from every_op import BOUND, EXPERT_OPS, OPS, call_of
 from gpu_tensors import Output, captured, gpu, needs_hopper, stream, torch
 from threads import rankings_on_a_worker_thread
 
@@ -38,7 +38,9 @@ class OnGpu:
         return {config: error for config, error in errors.items() if not error <= BOUND}
 
 
-@pytest.mark.parametrize("name", ["dense", "contiguous", "masked", "mixed_mm", "gather_rows"])
+@pytest.mark.parametrize(
+    "name", ["dense", "contiguous", "masked", "mixed_mm", "gather_rows", *EXPERT_OPS]
+)
 @pytest.mark.parametrize("m", [17, 32, 129, 160])
 def test_candidates_at_both_ends_of_their_bucket(rng, name, m):
     call = OnGpu(name, rng, m, 272, 1040)

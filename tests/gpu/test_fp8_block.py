@@ -3,19 +3,11 @@
 import numpy as np
 import pytest
 import reference
-from gpu_tensors import Output, captured, gpu, needs_hopper, stream, torch, usable_configs
+from gpu_tensors import Output, block_scaled_configs, captured, gpu, needs_hopper, stream, torch
 
 from paddle_tune import _core
 
 pytestmark = needs_hopper
-LAUNCHES = [
-    "",
-    "resident=2",
-    "cluster_n=2",
-    "cluster_n=2 cluster_m=2",
-    "split_k=3",
-    "split_k=8 resident=2",
-]
 BOUND = reference.ERROR_BOUND["bfloat16"]
 
 
@@ -55,18 +47,7 @@ class Gemm:
             _core.fp8_grouped_gemm_masked(*self.operands, out, self.routing, 128, **options)
 
     def configs(self):
-        sizes = [16, 32, 64, 96, 128, 192, 256]
-        configs = usable_configs(
-            *self.cell,
-            "wgmma",
-            LAUNCHES,
-            tile_n=sizes,
-            tile_m=sizes,
-            tile_swapped=[0, 1],
-            tile_boxes=range(5),
-        )
-        assert len(configs) >= 5
-        return [None, *configs]
+        return [None, *block_scaled_configs(*self.cell)]
 
     def wrong(self):
         errors = {}

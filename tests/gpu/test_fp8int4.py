@@ -9,46 +9,24 @@ import numpy as np
 import pytest
 import reference
 from gpu_tensors import (
+    FOUR_BIT_LAUNCHES,
     Output,
     captured,
+    four_bit_configs,
     gpu,
     needs_hopper,
     random_fp8,
     stream,
     torch,
-    usable_configs,
 )
 
 from paddle_tune import _core
 
-LAUNCHES = [
-    "",
-    "split_k=3",
-    "cluster_n=2",
-    "cluster_n=4 cluster_m=2",
-    "split_k=2 cluster_n=2 cluster_m=2",
-    "split_k=8 resident=2",
-    "resident=3",
-]
 VARIANTS = [(-1, False), *((g, zeros) for g in (32, 64, 128) for zeros in (False, True))]
 
 
-def every_config(op, n, k, launches=LAUNCHES):
-    tokens = [8, *range(16, 257, 16)]
-    configs = usable_configs(op, n, k, "mma", tile_n=[32, 64, 128], tile_m=tokens)
-    configs += usable_configs(
-        op,
-        n,
-        k,
-        "wgmma",
-        launches,
-        tile_n=[64, 128, 192, 256],
-        tile_m=tokens,
-        groups_n=[1, 2, 3, 4],
-        groups_k=[1, 2, 3, 4],
-    )
-    assert len(configs) >= 5
-    return configs
+def every_config(op, n, k, launches=FOUR_BIT_LAUNCHES):
+    return four_bit_configs(op, n, k, tuple(launches))
 
 
 class Gemm:

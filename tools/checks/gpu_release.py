@@ -53,7 +53,14 @@ def steps(folder: Path) -> dict[str, Step]:
         sanitised("memcheck", op, "ragged or harmless") for op in ("mixed_mm", "gather_rows")
     ]
     memcheck += [sanitised("memcheck", "quantize_fp8", "same_bits_as")]
+    memcheck += [sanitised("memcheck", "experts", part) for part in ("ragged", "harmless")]
+    memcheck += [sanitised("memcheck", "moe", "ragged or plain_ops")]
     racecheck = [sanitised("racecheck", "fp8int4", f"few_blocks and {part}") for part in int4_parts]
+    racecheck += [
+        sanitised("racecheck", "experts", f"barrier_in_few and {part}")
+        for part in ("int4-", "g32", "g64", "g128", "mxfp4", "fp8")
+    ]
+    racecheck += [sanitised("racecheck", "moe", "barrier_in_few")]
     benchmark = python(tools / "benchmark.py", "--json", folder / "benchmark.json", "--op")
     benchmark += ["fp8int4", "fp8_block", "mixed_mm", "matmul", "gather_rows"]
     experts = python(tools / "benchmark.py", "--json", folder / "experts.json", "--op")
