@@ -47,16 +47,20 @@ def flags(args: argparse.Namespace, *names: str) -> list[str]:
     return [flag if it is True else f"{flag}={it}" for flag, it in given.items()]
 
 
-def commands_and_ops(args: argparse.Namespace) -> tuple[list[str], set[str]]:
-    """The commands to run, and the ops that they will tune."""
+def commands_and_ops(args: argparse.Namespace) -> tuple[dict[str, list[str]], set[str]]:
+    """The commands to run, each with any layouts that it is held to, and the ops that they tune."""
     weights = arguments.weights_of(args)
     override = weights.override()
     layers = arguments.layers_of(args, load_model(args.model), override, lambda message: None)
     layers = without_variants(layers) if override else layers
-    usual = selection.COMMANDS if any(layer.experts for layer in layers) else ["fp8int4"]
     asked = selection.COMMANDS if args.ops == "both" else [args.ops]
-    commands = list(asked if args.ops else selection.commands_for(layers) or usual)
-    return commands, {it.op for it in selection.plan_model(layers, commands, weights).shapes}
+    names = asked if args.ops else selection.commands_for(layers)
+    commands: dict[str, list[str]] = {name: [] for name in names or ["fp8int4"]}
+    if not names and any(layer.experts for layer in layers):
+        # Experts are taken as fp8, unless something says that they have 4 bits.
+        commands = {"fp8int4": [] if override else ["dense"], "grouped": []}
+    plans = (selection.plan_model(layers, [it], weights, commands[it]) for it in commands)
+    return commands, {shape.op for plan in plans for shape in plan.shapes}
 
 
 def release() -> int:
@@ -73,8 +77,9 @@ def release() -> int:
     artefact, certificate = str(folder / config_file.DEFAULT_PATH), folder / "verify.json"
     certificate.unlink(missing_ok=True)  # It vouched for an earlier file.
 
-    for command in commands:
+    for command, layouts in commands.items():
         own = variant if command == "fp8int4" else ["--all-layers"] * bool(variant)
+        own = [*own, *(f"--layout={layout}" for layout in layouts)]
         if status := cli.main([command, *shared, *own, "--output", artefact]):
             return status
     if status := cli.main(["report", artefact, "--output", str(folder / "report.html")]):

@@ -203,15 +203,17 @@ def test_a_tuned_models_moe_layer_misses_nothing(model, tokens):
 
 
 @pytest.mark.parametrize(
-    ("flags", "ops"),
+    ("quantization", "flags", "ops"),
     [
-        ("--experts 3", f"fp8_gemm {experts('.g128', 3)}"),
-        ("--mxfp4 --unfused", f"fp8fp4 {experts(stem='fp8fp4')} {FP8_OPS}"),
+        (None, "", f"{DENSE} {FP8_OPS}"),
+        (None, "--ops fp8int4", f"{DENSE} {experts()}"),
+        ({"quant_method": "w4afp8"}, "--experts 3", f"fp8_gemm {experts('.g128', 3)}"),
+        (AWQ, "--mxfp4 --unfused", f"fp8fp4 {experts(stem='fp8fp4')} {FP8_OPS}"),
     ],
 )
-def test_the_release_script_follows_the_checkpoint(model, tmp_path, flags, ops):
+def test_the_release_script_follows_the_checkpoint(model, tmp_path, quantization, flags, ops):
     command = [sys.executable, ROOT / "tools/tune_release.py", "--output-dir", ".", "--m", "2"]
-    command += ["--model", model({"quant_method": "w4afp8"}), "--device", "cpu", *flags.split()]
+    command += ["--model", model(quantization), "--device", "cpu", *flags.split()]
     environment = os.environ | {"PYTHONPATH": str(ROOT)}
     finished = subprocess.run(command, capture_output=True, text=True, env=environment)
     assert finished.returncode == 0, finished.stderr
