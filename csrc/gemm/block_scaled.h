@@ -15,23 +15,23 @@ using Layout = RowLayout;
 struct Problem {
   Layout layout = Layout::kDense;
   // The M of the op-config key, which only steers the choice of config. Dense: the rows.
-  // Contiguous: ceil(rows / groups). Masked: expected_m, kept within 1 and Args::rows.
+  // Contiguous: ceil(rows / experts). Masked: expected_m, kept within 1 and Args::rows.
   // Offsets: see offsets_key_m.
   int64_t m = 0;
   int64_t n = 0, k = 0;  // Multiples of 16.
-  int groups = 1;
+  int experts = 1;
 };
 
 // lhs, rhs, rhs_scales and out are dense and row-major. On a GPU, lhs, rhs and out are 16-byte
-// aligned, and rows * groups and n * groups are below 2^31.
+// aligned, and rows * experts and n * experts are below 2^31.
 struct Args {
   Problem problem;
-  int64_t rows = 0;           // Of lhs; masked: of one group.
-  const void* lhs = nullptr;  // e4m3 [rows,K]; masked: [groups,rows,K]
-  const void* rhs = nullptr;  // e4m3 [groups,N,K]
+  int64_t rows = 0;           // Of lhs; masked: of one expert.
+  const void* lhs = nullptr;  // e4m3 [rows,K]; masked: [experts,rows,K]
+  const void* rhs = nullptr;  // e4m3 [experts,N,K]
   const float* lhs_scales = nullptr;
-  int64_t scale_group_stride = 0, scale_row_stride = 0, scale_block_stride = 0;  // In floats.
-  const float* rhs_scales = nullptr;  // [groups,ceil(N/128),ceil(K/128)]
+  int64_t scale_expert_stride = 0, scale_row_stride = 0, scale_block_stride = 0;  // In floats.
+  const float* rhs_scales = nullptr;  // [experts,ceil(N/128),ceil(K/128)]
   void* out = nullptr;                // bfloat16, with the rows of lhs and N columns
   // Contiguous: m_indices. A block of 128 rows belongs to the expert of its first row, and is
   // skipped if there is no such expert. Masked: masked_m, each clamped to 0..rows.

@@ -18,7 +18,7 @@ struct CpuOperands {
 
   void load_row(int64_t row, int64_t k, int count, float* values) const {
     const float* const scales =
-        args.lhs_scales + batch * args.scale_group_stride + row * args.scale_row_stride;
+        args.lhs_scales + batch * args.scale_expert_stride + row * args.scale_row_stride;
     load_scaled(args.lhs, batch * args.rows + row, k, count, scales, args.scale_block_stride,
                 values);
   }
@@ -55,7 +55,7 @@ void multiply_routed(const Args& args, int64_t batch, cpu::Tile tile, const cpu:
     tile.rows = std::clamp<int64_t>(args.routing[batch] - tile.row, 0, tile.rows);
   } else if (args.problem.layout == Layout::kContiguous) {
     expert = args.routing[tile.row / kBlock * kBlock];
-    if (expert < 0 || expert >= args.problem.groups) return;
+    if (expert < 0 || expert >= args.problem.experts) return;
     while (tile.rows > 0 && args.routing[tile.row + tile.rows - 1] < 0) --tile.rows;
   }
   if (tile.rows == 0) return;
@@ -64,15 +64,15 @@ void multiply_routed(const Args& args, int64_t batch, cpu::Tile tile, const cpu:
 
 class CpuFamily final : public cpu::TiledFamily<Problem, Args> {
   cpu::GemmSize size(const Problem& problem) const override {
-    return cpu::GemmSize::of(ExpectedRows::of(problem.layout, problem.m, problem.groups), problem.n,
-                             problem.k, 1);
+    return cpu::GemmSize::of(ExpectedRows::of(problem.layout, problem.m, problem.experts),
+                             problem.n, problem.k, 1);
   }
 
   void launch(const Config& config, const Args& args, const DeviceInfo&, Stream) const override {
     const Problem& problem = args.problem;
     const cpu::Tiling tiling(config);
     if (problem.layout == Layout::kOffsets) {
-      const Routing routing{problem.layout, problem.groups, static_cast<int>(args.rows),
+      const Routing routing{problem.layout, problem.experts, static_cast<int>(args.rows),
                             args.routing};
       return cpu::for_each_tile(checked_expert_rows(routing), problem.n, problem.k, tiling,
                                 [&](const ExpertRows& rows, cpu::Tile tile) {
@@ -82,7 +82,7 @@ class CpuFamily final : public cpu::TiledFamily<Problem, Args> {
                                 });
     }
     const cpu::TileGrid tiles(tiling, args.rows, problem.n);
-    const int64_t batches = problem.layout == Layout::kMasked ? problem.groups : 1;
+    const int64_t batches = problem.layout == Layout::kMasked ? problem.experts : 1;
     const double work = 1.0 * batches * args.rows * problem.n * problem.k;
     cpu::parallel_for(batches * tiles.size(), work, [&](int64_t index) {
       multiply_routed(args, index / tiles.size(), tiles[index % tiles.size()], tiling);

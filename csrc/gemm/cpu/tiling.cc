@@ -65,7 +65,7 @@ Cost tiling_cost(const Tiling& tiling, const GemmSize& size, const DeviceInfo& d
   const double rows = std::min<int64_t>(tiling.m, size.m);
   const double columns = std::min<int64_t>(tiling.n, size.n);
   const double depth = std::min<int64_t>(tiling.k, size.k);
-  const int64_t tasks = size.groups * ceil_div(size.m, tiling.m) * ceil_div(size.n, tiling.n);
+  const int64_t tasks = size.experts * ceil_div(size.m, tiling.m) * ceil_div(size.n, tiling.n);
   const double microseconds_per_cycle = ceil_div(tasks, device.processors) * 1e6 / device.clock_hz;
   const double products = rows * columns * size.k;
   const bool rows_fit = rows * depth * sizeof(float) <= device.l2_bytes / 2;
@@ -77,7 +77,7 @@ Cost tiling_cost(const Tiling& tiling, const GemmSize& size, const DeviceInfo& d
   // The decoded rows are read again for every four columns: a byte a product.
   cost.cache =
       products / (rows_fit ? kCacheBytesPerCycle : kSpilledBytesPerCycle) * microseconds_per_cycle;
-  cost.memory = size.groups * (size.bytes_per_weight * size.n + size.m) * size.k * 1e6 /
+  cost.memory = size.experts * (size.bytes_per_weight * size.n + size.m) * size.k * 1e6 /
                 device.memory_bytes_per_second;
   cost.overhead = 2;
   return cost;

@@ -21,9 +21,9 @@ struct Tiling {
   explicit Tiling(const Config& config);
 };
 
-// `groups` GEMMs of this size.
+// `experts` GEMMs of this size.
 struct GemmSize {
-  int64_t m, n, k, groups;
+  int64_t m, n, k, experts;
   double bytes_per_weight;
 
   static GemmSize of(const gemm::ExpectedRows& rows, int64_t n, int64_t k,

@@ -31,14 +31,14 @@ Keys<Problem> Op::keys() {
                {Layout::kContiguous, "contiguous", "", "fp8_grouped_contiguous"},
                {Layout::kMasked, "masked", "", "fp8_grouped_masked"},
                {Layout::kOffsets, "offsets", "", "fp8_grouped_offsets"}})
-      .experts("groups", &Problem::groups,
+      .experts("groups", &Problem::experts,
                [](const Problem& problem) { return problem.layout != Layout::kDense; });
 }
 
 void Op::check_sizes(const Problem& problem) {
   check_n(problem.n);
   check_k(problem.k);
-  check_total("columns", problem.groups, problem.n);
+  check_total("columns", problem.experts, problem.n);
 }
 
 int64_t Op::last_rung(const Problem& problem) { return last_rung_of(problem.layout); }
@@ -46,12 +46,12 @@ int64_t Op::last_rung(const Problem& problem) { return last_rung_of(problem.layo
 Problem checked_problem(Layout layout, const char* name, const Shape& weights) {
   const bool grouped = layout != Layout::kDense;
   check_rank(name, weights, grouped ? 3 : 2, grouped ? "[G, N, K]" : "[N, K]");
-  const int64_t groups = grouped ? weights[0] : 1, n = weights[grouped], k = weights.back();
+  const int64_t experts = grouped ? weights[0] : 1, n = weights[grouped], k = weights.back();
   check_n(n, name);
   check_k(k, name);
-  check_total("columns", groups, n);
-  check_limit('G', groups, name);
-  return {layout, 0, n, k, static_cast<int>(groups)};
+  check_total("columns", experts, n);
+  check_limit('G', experts, name);
+  return {layout, 0, n, k, static_cast<int>(experts)};
 }
 
 void check_weight_scales(const char* name, const Shape& scales, const Problem& problem) {
@@ -59,7 +59,7 @@ void check_weight_scales(const char* name, const Shape& scales, const Problem& p
   if (problem.layout == Layout::kDense) {
     check_shape(name, scales, {n_blocks, k_blocks}, "[ceil(N/128), ceil(K/128)]");
   } else {
-    check_shape(name, scales, {problem.groups, n_blocks, k_blocks},
+    check_shape(name, scales, {problem.experts, n_blocks, k_blocks},
                 "[G, ceil(N/128), ceil(K/128)]");
   }
 }

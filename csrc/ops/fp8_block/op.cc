@@ -23,7 +23,7 @@ struct Operands {
   Tensor out;         // bfloat16
   // int32. Contiguous: m_indices [M]. Masked: masked_m [G] or [G,1]. Offsets: running totals [G].
   Tensor routing;
-  int64_t expected_m = 0;  // Masked: a hint of the rows in a group.
+  int64_t expected_m = 0;  // Masked: a hint of the rows of an expert.
   // The rest serve Paddle's op, which has all layouts in one. Paddle would copy strided scales, so
   // they come as the flat memory that they lie in.
   int layout_number = 0;
@@ -37,7 +37,7 @@ const char* routing_name(Layout layout) {
 }
 
 struct Sizes {
-  int64_t groups, rows, n, k;
+  int64_t experts, rows, n, k;
 };
 
 Sizes checked_sizes(const Operands& operands) {
@@ -46,11 +46,11 @@ Sizes checked_sizes(const Operands& operands) {
   const char* const lhs_form = masked ? "[G, M, K]" : "[M, K]";
   check_rank("lhs", lhs, masked ? 3 : 2, lhs_form);
   const Problem problem = checked_problem(operands.layout, "rhs", rhs);
-  const Sizes sizes{problem.groups, lhs[lhs.rank() - 2], problem.n, problem.k};
-  const auto [groups, rows, n, k] = sizes;
+  const Sizes sizes{problem.experts, lhs[lhs.rank() - 2], problem.n, problem.k};
+  const auto [experts, rows, n, k] = sizes;
   check_rows(rows, "lhs");
-  if (masked) check_total("rows", groups, rows);
-  check_shape("lhs", lhs, masked ? Shape{groups, rows, k} : Shape{rows, k}, lhs_form);
+  if (masked) check_total("rows", experts, rows);
+  check_shape("lhs", lhs, masked ? Shape{experts, rows, k} : Shape{rows, k}, lhs_form);
   return sizes;
 }
 
@@ -61,12 +61,12 @@ void check_scale_shapes(const Operands& operands, const Sizes& sizes) {
   const int64_t given = lhs_scales.rank() >= 2 ? lhs_scales[lhs_scales.rank() - 2] : 0;
   const int64_t rows = std::max(sizes.rows, given);
   if (operands.layout == Layout::kMasked) {
-    check_shape("lhs scales", lhs_scales, {sizes.groups, rows, k_blocks}, "[G, M, ceil(K/128)]");
+    check_shape("lhs scales", lhs_scales, {sizes.experts, rows, k_blocks}, "[G, M, ceil(K/128)]");
   } else {
     check_shape("lhs scales", lhs_scales, {rows, k_blocks}, "[M, ceil(K/128)]");
   }
   check_weight_scales("rhs scales", operands.rhs_scales.shape,
-                      {operands.layout, 0, sizes.n, sizes.k, static_cast<int>(sizes.groups)});
+                      {operands.layout, 0, sizes.n, sizes.k, static_cast<int>(sizes.experts)});
 }
 
 void check_placement(const Operands& operands, const Tensor& out) {
@@ -86,12 +86,12 @@ Shape output_shape(const Operands& operands) {
   if (operands.layout == Layout::kContiguous) {
     check_shape("m_indices", operands.routing.shape, {sizes.rows}, "[M]");
   } else if (operands.layout == Layout::kMasked) {
-    if (!operands.routing.shape.matches({sizes.groups, 1})) {
-      check_shape("masked_m", operands.routing.shape, {sizes.groups}, "[G, 1] or [G]");
+    if (!operands.routing.shape.matches({sizes.experts, 1})) {
+      check_shape("masked_m", operands.routing.shape, {sizes.experts}, "[G, 1] or [G]");
     }
     check_expected_m(operands.expected_m);
   } else if (operands.layout == Layout::kOffsets) {
-    check_shape("offsets", operands.routing.shape, {sizes.groups}, "[G]");
+    check_shape("offsets", operands.routing.shape, {sizes.experts}, "[G]");
   }
   return operands.lhs.shape.without_last().with_last(sizes.n);
 }
@@ -150,26 +150,26 @@ void run(Layout layout, Operands& operands, const CallOptions& options) {
   check_shape("out", out.shape, output_shape(operands),
               layout == Layout::kMasked ? "[G, M, N]" : "[M, N]");
   check_placement(operands, out);
-  const auto [groups, rows, n, k] = checked_sizes(operands);
+  const auto [experts, rows, n, k] = checked_sizes(operands);
   if (out.shape.elements() == 0) return;
   const auto* const routing = static_cast<const int32_t*>(operands.routing.data);
-  if (out.device == kCpu && layout == Layout::kContiguous) check_m_indices(routing, rows, groups);
-  if (out.device == kCpu && layout == Layout::kMasked) check_masked_m(routing, rows, groups);
+  if (out.device == kCpu && layout == Layout::kContiguous) check_m_indices(routing, rows, experts);
+  if (out.device == kCpu && layout == Layout::kMasked) check_masked_m(routing, rows, experts);
   if (out.device == kCpu && layout == Layout::kOffsets) {
-    gemm::checked_expert_rows({layout, static_cast<int>(groups), static_cast<int>(rows), routing},
+    gemm::checked_expert_rows({layout, static_cast<int>(experts), static_cast<int>(rows), routing},
                               "offsets");
   }
-  if (groups == 0) return;
+  if (experts == 0) return;
 
   Args args;
-  args.problem = {layout, key_m(layout, rows, groups, operands.expected_m), n, k,
-                  static_cast<int>(groups)};
+  args.problem = {layout, key_m(layout, rows, experts, operands.expected_m), n, k,
+                  static_cast<int>(experts)};
   args.rows = rows;
   args.lhs = operands.lhs.data;
   args.rhs = operands.rhs.data;
   const Tensor& scales = operands.lhs_scales;
   args.lhs_scales = static_cast<const float*>(scales.data);
-  args.scale_group_stride = layout == Layout::kMasked ? scales.stride(0) : 0;
+  args.scale_expert_stride = layout == Layout::kMasked ? scales.stride(0) : 0;
   args.scale_row_stride = scales.stride(scales.shape.rank() - 2);
   args.scale_block_stride = scales.stride(scales.shape.rank() - 1);
   args.rhs_scales = static_cast<const float*>(operands.rhs_scales.data);

@@ -68,7 +68,7 @@ std::unique_ptr<Experts> block_scaled(const Weights& weights, const Form& form,
   args.rhs_scales = static_cast<const float*>(weights.scale.data);
   args.scale_row_stride = ceil_div(args.problem.k, kBlock);
   args.scale_block_stride = 1;
-  return std::make_unique<ExpertsOf<fp8_block::Op>>(args, args.problem.groups, kBlock);
+  return std::make_unique<ExpertsOf<fp8_block::Op>>(args, args.problem.experts, kBlock);
 }
 
 }  // namespace

@@ -18,6 +18,7 @@ struct Cta : cuda::ClusterPlace {
   static constexpr int kConsumerWarps = kTile.warpgroups() * cuda::kWarpgroupWarps;
   static constexpr int kThreads = kTile.threads(), kResident = kTile.resident;
   static constexpr int kStageBytes = kTile.stage_bytes(), kScaleBytes = kTile.scale_bytes();
+  static constexpr int kWeightScaleBytes = kTile.weight_scale_bytes();
   static constexpr int kSegment = kTile.segment(), kSegments = kChannels / kSegment;
   static constexpr bool kHasHalves = kTile.has_halves();
   static constexpr int kTokenStep = kTokens;
@@ -37,7 +38,9 @@ struct Cta : cuda::ClusterPlace {
   __device__ uint32_t weight_scales(int stage) const {
     return shared + p.shared.scales + stage * kScaleBytes;
   }
-  __device__ uint32_t token_scales(int stage) const { return weight_scales(stage) + 16; }
+  __device__ uint32_t token_scales(int stage) const {
+    return weight_scales(stage) + kWeightScaleBytes;
+  }
 
   // The descriptor of what lies at `address` in the first stage, in this one.
   __device__ static uint64_t describe(uint32_t address, int stage) {

@@ -70,7 +70,7 @@ std::string why_choice_unusable(const Choice& choice, const Problem& problem,
 Cost cost_of(const Choice& choice, const Problem& problem, const DeviceInfo& device) {
   const Tile& tile = choice.shape();
   const cuda::ClusterShape& cluster = choice.cluster;
-  const ExpectedRows expected = ExpectedRows::of(problem.layout, problem.m, problem.groups);
+  const ExpectedRows expected = ExpectedRows::of(problem.layout, problem.m, problem.experts);
   const int64_t rows = std::llround(expected.each);
   const cuda::Raster raster = choice.raster(tile.size(), rows, problem.n, problem.k, device);
   const double ctas = expected.experts * raster.tiles_m * raster.tiles_n * cluster.size();
@@ -114,7 +114,7 @@ class WgmmaFamily : public Family {
     // tiles that follow the counts will do.
     const bool must_adapt = problem.layout == Layout::kMasked && problem.m <= kBlock;
     const int64_t rows =
-        std::llround(ExpectedRows::of(problem.layout, problem.m, problem.groups).each);
+        std::llround(ExpectedRows::of(problem.layout, problem.m, problem.experts).each);
     std::vector<std::pair<double, Choice>> costed;
     for (int index = 0; index < kTileCount; ++index) {
       const Tile& tile = kTiles[index];
@@ -150,8 +150,8 @@ class WgmmaFamily : public Family {
     const Choice choice = Choice::of(config);
     const Tile& tile = choice.shape();
     const Problem& problem = args.problem;
-    const int matrices = problem.layout == Layout::kMasked ? problem.groups : 1;
-    const Routing routing{problem.layout, problem.groups, static_cast<int>(args.rows),
+    const int matrices = problem.layout == Layout::kMasked ? problem.experts : 1;
+    const Routing routing{problem.layout, problem.experts, static_cast<int>(args.rows),
                           args.routing};
     const int k_stages = ceil_div(problem.k, kBlock);
     Params p = {};
@@ -171,14 +171,14 @@ class WgmmaFamily : public Family {
                   ? cuda::make_clipping_map(out, tile.tokens, tile.segment(), 64)
                   : cuda::make_tensor_map(out, tile.segment(), 64, true);
     }
-    const cuda::Matrices weights{args.rhs, 1, problem.k, problem.n, problem.groups};
+    const cuda::Matrices weights{args.rhs, 1, problem.k, problem.n, problem.experts};
     const int slice_channels = tile.channels / choice.cluster.m;
     p.weight = cuda::make_tensor_map(weights, kBlock, slice_channels, true);
     if (tile.has_halves()) {
       p.half_weight = cuda::make_tensor_map(weights, kBlock, slice_channels / 2, true);
     }
     p.args = args;
-    const auto [experts, rows] = ExpectedRows::of(problem.layout, problem.m, problem.groups);
+    const auto [experts, rows] = ExpectedRows::of(problem.layout, problem.m, problem.experts);
     p.prefetch = choice.prefetch(p.raster.tiles_n * std::llround(experts), k_stages,
                                  tile.channels * kBlock, device);
     p.weights_read_once = rows <= tile.tokens * choice.cluster.m;
@@ -186,7 +186,7 @@ class WgmmaFamily : public Family {
 
     const int ctas = p.cluster.size();
     const int64_t tile_rows = problem.layout == Layout::kOffsets
-                                  ? std::min<int64_t>(args.rows, p.raster.tiles_m + problem.groups)
+                                  ? std::min<int64_t>(args.rows, p.raster.tiles_m + problem.experts)
                                   : p.raster.tiles_m * matrices;
     const int64_t most = tile_rows * p.raster.tiles_n * (tile.has_halves() ? 2 : 1);
     p.clusters = p.cluster.k > 1 ? most : std::min<int64_t>(most, choice.wave(device));

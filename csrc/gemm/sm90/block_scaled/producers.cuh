@@ -113,7 +113,7 @@ __device__ __forceinline__ void load_tile_scales(const B& cta, const Work& work,
   const int block_n = min((work.channel + lane * B::kSegment) / kBlock, blocks_n - 1);
   const float* weight_scale =
       args.rhs_scales + (int64_t{work.expert} * blocks_n + block_n) * blocks_k + first;
-  const float* token_scales = args.lhs_scales + cta.matrix(work) * args.scale_group_stride +
+  const float* token_scales = args.lhs_scales + cta.matrix(work) * args.scale_expert_stride +
                               (work.token + lane) * row_stride + first * args.scale_block_stride;
 #pragma unroll 1
   for (int left = cta.p.k_stages.count(cta.rank_k); left > 0; --left, pipeline.advance()) {

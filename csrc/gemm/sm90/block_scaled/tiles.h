@@ -33,8 +33,9 @@ struct Tile {
   constexpr int threads() const { return warpgroups() * 128 + (moves_registers() ? 128 : 96); }
   constexpr int stage_bytes() const { return (tokens + channels) * kBlock; }
 
-  // Beside each stage: four weight scales, then the token scales.
-  constexpr int scale_bytes() const { return 16 + 4 * round_up(tokens, 32); }
+  // Beside each stage: a weight scale for each segment, then the token scales.
+  constexpr int weight_scale_bytes() const { return round_up(4 * channels / segment(), 16); }
+  constexpr int scale_bytes() const { return weight_scale_bytes() + 4 * round_up(tokens, 32); }
 };
 
 // clang-format off
@@ -44,6 +45,7 @@ inline constexpr Tile kTiles[] = {
     {false, 64, 64, 3, 1},   {false, 64, 128, 1, 2},  {false, 128, 64, 2, 1},
     {false, 128, 128, 1, 2}, {false, 128, 192, 1, 3}, {false, 128, 256, 1, 2},
     {false, 128, 256, 1, 4}, {false, 192, 128, 1, 2}, {false, 128, 96, 1, 3},
+    {false, 128, 160, 1, 5}, {false, 192, 96, 1, 3},
 };
 // clang-format on
 inline constexpr int kTileCount = std::size(kTiles);

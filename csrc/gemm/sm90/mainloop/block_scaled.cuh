@@ -94,7 +94,7 @@ class UnswappedConsumer {
 
   // A lane's scales in one stage: those of its two tokens, and of each segment.
   struct Scales {
-    float tokens[2], segments[4];
+    float tokens[2], segments[B::kWeightScaleBytes / 4];
 
     __device__ void multiply(float (&factors)[2 * B::kSegments]) const {
 #pragma unroll
@@ -107,10 +107,16 @@ class UnswappedConsumer {
 
   __device__ Scales read_scales(int stage) const {
     const uint32_t tokens = cta_.token_scales(stage) + scales_offset_;
-    const float4 weights = cuda::load_shared_float4(cta_.weight_scales(stage));
-    return {{__uint_as_float(cuda::load_shared(tokens)),
-             __uint_as_float(cuda::load_shared(tokens + 32))},
-            {weights.x, weights.y, weights.z, weights.w}};
+    Scales scales;
+#pragma unroll
+    for (int first = 0; first < B::kSegments; first += 4) {
+      const float4 four = cuda::load_shared_float4(cta_.weight_scales(stage) + 4 * first);
+      float* const to = scales.segments + first;
+      to[0] = four.x, to[1] = four.y, to[2] = four.z, to[3] = four.w;
+    }
+    scales.tokens[0] = __uint_as_float(cuda::load_shared(tokens));
+    scales.tokens[1] = __uint_as_float(cuda::load_shared(tokens + 32));
+    return scales;
   }
 
   // The stage's first product is running.
