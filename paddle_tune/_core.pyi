@@ -74,6 +74,7 @@ pack_mxfp4: _Function
 quantize_fp8: _Function
 quantize_fp8_blocks: _Function
 quantize_int4: _Function
+quantize_int4_mse: _Function
 swiglu_fp8: _Function
 unpack_int4: _Function
 

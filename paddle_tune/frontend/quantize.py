@@ -4,32 +4,45 @@ import warnings
 from typing import Any
 
 from paddle_tune.checkpoint.packing import Axis, atoms_of_shard
+from paddle_tune.errors import excerpt
 from paddle_tune.frontend.base import OpsBase, Tensor
 
 _SMALLEST_NORMAL_FLOAT16 = 2.0**-14
+_INT4_OPS = {"absmax": "quantize_int4", "mse": "quantize_int4_mse"}
 
 
 class QuantizeOps(OpsBase[Tensor]):
     def quantize_int4(
-        self, w: Tensor, groupsize: int = -1, scale_dtype: Any = "float16"
+        self,
+        w: Tensor,
+        groupsize: int = -1,
+        scale_dtype: Any = "float16",
+        *,
+        method: str = "absmax",
     ) -> tuple[Tensor, Tensor]:
         """Float weights [K,N] or [E,K,N] to packed weights (int8 [...,N/2,K]) and their scale.
 
-        The scale is absmax / 7: [...,N] per channel, or [...,ceil(K/groupsize),N] for a groupsize
-        of 32, 64 or 128. The work is done on the host, and the results are on the device of `w`.
+        The scale is [...,N] per channel, or [...,ceil(K/groupsize),N] for a groupsize of 32, 64 or
+        128. The method "absmax" makes it absmax / 7. "mse" also uses -8, and searches for the
+        scale, of either sign, that leaves the least squared error. The work is done on the host,
+        and the results are on the device of `w`.
         """
-        weight, scale = self.call("quantize_int4", w, scale_dtype, groupsize)
+        if self.checked.text("method", method) not in _INT4_OPS:
+            raise ValueError(f"method must be absmax or mse, not {excerpt(method)}")
+        weight, scale = self.call(_INT4_OPS[method], w, scale_dtype, groupsize)
         return weight, scale
 
-    def quantize_with_float16_scales(self, w: Tensor, groupsize: int) -> tuple[Tensor, Tensor]:
+    def quantize_with_float16_scales(
+        self, w: Tensor, groupsize: int, method: str = "absmax"
+    ) -> tuple[Tensor, Tensor]:
         """For callers who have no other scale_dtype. A trained layer may have dead channels."""
         try:
-            return self.quantize_int4(w, groupsize)
+            return self.quantize_int4(w, groupsize, method=method)
         except ValueError as error:
             if "underflows" not in str(error):
                 raise
-            weight, scale = self.quantize_int4(w, groupsize, "float32")
-            if scale.max() < _SMALLEST_NORMAL_FLOAT16:
+            weight, scale = self.quantize_int4(w, groupsize, "float32", method=method)
+            if scale.abs().max() < _SMALLEST_NORMAL_FLOAT16:
                 raise ValueError(
                     "the weights are too small for float16 scales; scale them up"
                 ) from None

@@ -75,6 +75,7 @@ def calls(rng):
         "gather_rows": (ops.gather_rows, [normal(M, N), rng.integers(M, size=(3, 2))]),
         "quantize_fp8": (ops.quantize_fp8, [normal(M, K)]),
         "quantize_int4": (ops.quantize_int4, [normal(K, N)]),
+        "quantize_int4_mse": (lambda w: ops.quantize_int4(w, 64, method="mse"), [normal(K, N)]),
         "pack_int4": (ops.pack_int4, [q]),
         "unpack_int4": (ops.unpack_int4, [weight]),
         "shard_int4": (lambda it: ops.shard_int4(it, "k", 2, 1), [weight]),

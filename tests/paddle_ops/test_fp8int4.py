@@ -198,3 +198,15 @@ def test_to_static_with_weights_from_a_closure(rng, full_graph):
 
     out = paddle.jit.to_static(gemm, full_graph=full_graph, backend=None)(x)
     assert relative_error(array(out), expected) < ERROR_BOUND["bfloat16"]
+
+
+def test_the_mse_method_multiplies_with_less_error(rng):
+    w, x = rng.standard_normal((256, 32), np.float32), reference.random_e4m3(rng, (64, 256))
+    errors = {}
+    for method in "absmax", "mse":
+        weights = ops.quantize_int4(tensor(w), 128, method=method)
+        out = ops.fp8int4_gemm(tensor(x), *weights, groupsize=128)
+        errors[method] = reference.relative_error(array(out), x.astype(np.float64) @ w)
+    assert errors["mse"] < 0.9 * errors["absmax"]
+    with pytest.raises(ValueError, match="method must be absmax or mse, not 'gptq'"):
+        ops.quantize_int4(tensor(w), method="gptq")

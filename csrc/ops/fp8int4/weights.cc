@@ -7,6 +7,7 @@
 #include "core/cpu/simd.h"
 #include "core/cpu/threads.h"
 #include "gemm/formats/int4.h"
+#include "ops/fp8int4/scale_search.h"
 
 namespace paddle_tune::fp8int4 {
 namespace {
@@ -15,6 +16,7 @@ using namespace gemm::mixed_input;
 
 constexpr int kPanelWidth = 1024;  // A page of float32, so that the prefetcher follows each row.
 constexpr int kPanelHeight = 256;  // For packing alone.
+constexpr int kSearchPanelWidth = 128;  // Narrow, so that a small layer fills many threads.
 constexpr float kLargestWeight = 7;
 
 // Some rows and columns of a [K,N] matrix: one task.
@@ -39,15 +41,16 @@ int64_t k_of(const Shape& shape) { return shape[shape.rank() - 2]; }
 Shape experts_of(const Shape& shape) { return shape.without_last().without_last(); }
 
 template <class Task>
-void for_each_panel(const Shape& k_by_n, int64_t height, const Task& task) {
-  const int64_t k = k_of(k_by_n), n = k_by_n.back(), across = ceil_div(n, kPanelWidth);
+void for_each_panel(const Shape& k_by_n, int64_t height, const Task& task,
+                    int64_t width = kPanelWidth, double work_per_weight = 4) {
+  const int64_t k = k_of(k_by_n), n = k_by_n.back(), across = ceil_div(n, width);
   const int64_t panels = ceil_div(k, height) * across, experts = experts_of(k_by_n).elements();
-  cpu::parallel_for(experts * panels, 4.0 * k_by_n.elements(), [&](int64_t index) {
-    const int64_t top = index % panels / across * height, left = index % across * kPanelWidth;
+  cpu::parallel_for(experts * panels, work_per_weight * k_by_n.elements(), [&](int64_t index) {
+    const int64_t top = index % panels / across * height, left = index % across * width;
     const int64_t expert = k_by_n.rank() == 3 ? index / panels : -1;
     try {
-      task(Panel{top, std::min(top + height, k), left,
-                 static_cast<int>(std::min<int64_t>(kPanelWidth, n - left)), expert});
+      task(Panel{top, std::min(top + height, k), left, static_cast<int>(std::min(width, n - left)),
+                 expert});
     } catch (const ValueError& error) {
       if (expert < 0) throw;
       fail("in expert ", expert, ", ", error.what());
@@ -103,12 +106,12 @@ void find_absmax(const Tensor& w, const Panel& panel, int32_t* absmax) {
        name_of(scale_dtype), "; use a scale_dtype of bfloat16 or float32");
 }
 
-void quantize_panel(const Tensor& w, const Panel& panel, const Tensor& weight, const Tensor& scale,
-                    int64_t first_scale) {
+// Stores absmax / 7, and gives what to divide the weights by.
+void store_absmax_scales(const Tensor& w, const Panel& panel, const Tensor& scale,
+                         int64_t first_scale, float* divisor) {
   int32_t absmax[kPanelWidth];
   cpu::run_vectorised([&] { find_absmax(w, panel, absmax); });
 
-  float divisor[kPanelWidth];
   for (int i = 0; i < panel.columns; ++i) {
     divisor[i] = cpu::bit_cast<float>(absmax[i]) / kLargestWeight;
   }
@@ -129,7 +132,12 @@ void quantize_panel(const Tensor& w, const Panel& panel, const Tensor& weight, c
     }
     if (divisor[i] == 0) divisor[i] = INFINITY;  // Gives weights of zero.
   }
+}
 
+void quantize_by_absmax(const Tensor& w, const Panel& panel, const Tensor& weight,
+                        const Tensor& scale, int64_t first_scale) {
+  float divisor[kPanelWidth];
+  store_absmax_scales(w, panel, scale, first_scale, divisor);
   cpu::run_vectorised([&] {
     pack_panel(panel, weight, [&](int64_t k, int8_t* __restrict q) {
       // Adding 0.5 itself would carry the float just below 0.5 up to 1.
@@ -142,6 +150,24 @@ void quantize_panel(const Tensor& w, const Panel& panel, const Tensor& weight, c
         const int rounded = static_cast<int>(ratio + std::copysign(kJustBelowHalf, ratio));
         q[i] = std::clamp<int>(rounded, -kLargestWeight, kLargestWeight);
       }
+    });
+  });
+}
+
+void quantize_by_mse(const Tensor& w, const Panel& panel, const Tensor& weight, const Tensor& scale,
+                     int64_t first_scale) {
+  float divisor[kSearchPanelWidth], row[kSearchPanelWidth];
+  const int columns = panel.columns;
+  store_absmax_scales(w, panel, scale, first_scale, divisor);
+  for (int i = 0; i < columns; i += kSearchWidth) {
+    search_scales(w, panel.k, panel.end_k, panel.column + i, scale.dtype, divisor + i);
+  }
+  for (int i = 0; i < columns; ++i) row[i] = std::isinf(divisor[i]) ? 0 : divisor[i];
+  cpu::store_floats(row, columns, scale.data, scale.dtype, first_scale);
+  cpu::run_vectorised([&] {
+    pack_panel(panel, weight, [&](int64_t k, int8_t* __restrict q) {
+      cpu::load_floats(w.data, w.dtype, k * w.shape[1] + panel.column, columns, row);
+      for (int i = 0; i < columns; ++i) q[i] = nearest_weight(row[i] / divisor[i]);
     });
   });
 }
@@ -200,7 +226,8 @@ int checked_groupsize(int groupsize) {
   fail("groupsize is ", groupsize, ", but must be 32, 64, 128, or -1 for one scale a channel");
 }
 
-void quantize(const Tensor& w, int groupsize, const Tensor& weight, const Tensor& scale) {
+void quantize(const Tensor& w, int groupsize, Method method, const Tensor& weight,
+              const Tensor& scale) {
   check_floating("w", w);
   check_floating("scale", scale);
   check_pair("w", w, weight).check_dense("scale", scale);
@@ -208,10 +235,13 @@ void quantize(const Tensor& w, int groupsize, const Tensor& weight, const Tensor
   check_shape("scale", scale.shape, scale_shape(w.shape, groupsize),
               grouped ? "[ceil(K/groupsize), N]" : "[N]");
   const int64_t height = grouped ? groupsize : k_of(w.shape);
-  for_each_panel(w.shape, height, [&](const Panel& panel) {
+  const auto quantize_panel = method == Method::kMse ? quantize_by_mse : quantize_by_absmax;
+  const auto task = [&](const Panel& panel) {
     quantize_panel(part_of(w, panel), panel, part_of(weight, panel), part_of(scale, panel),
                    panel.k / height * w.shape.back() + panel.column);
-  });
+  };
+  if (method == Method::kAbsmax) return for_each_panel(w.shape, height, task);
+  for_each_panel(w.shape, height, task, kSearchPanelWidth, 8 * kSearchSteps);
 }
 
 void pack(const Tensor& q, const Tensor& weight) {

@@ -11,9 +11,14 @@ Shape packed_shape(const Shape& k_by_n);                                 // [N/2
 Shape unpacked_shape(const Shape& packed, const char* name = "weight");  // [K,N]
 Shape scale_shape(const Shape& k_by_n, int groupsize);  // [N], or [ceil(K/groupsize),N]
 
-// scale = absmax / 7, rounded to its dtype; q = w / scale, halves away from zero, within -7..7.
+enum class Method {
+  kAbsmax,  // scale = absmax / 7, rounded to its dtype; q = w / scale, halves away from zero.
+  kMse,  // The scale, of either sign, is searched for the least squared error; q is within -8..7.
+};
+
 // w and scale are each float32, float16 or bfloat16.
-void quantize(const Tensor& w, int groupsize, const Tensor& weight, const Tensor& scale);
+void quantize(const Tensor& w, int groupsize, Method method, const Tensor& weight,
+              const Tensor& scale);
 
 void pack(const Tensor& q, const Tensor& weight);  // q is int8 [K,N], within -8..7.
 void unpack(const Tensor& weight, const Tensor& q);
