@@ -105,6 +105,16 @@ def gptq(rng, n, k, groupsize=64, asymmetric=False, version="gptq"):
     return tensors, it.w, settings | {"sym": not asymmetric, "checkpoint_format": version}
 
 
+def auto_round(rng, n, k, packing="auto_round:auto_gptq"):
+    asymmetric = packing != "auto_round:auto_gptq"
+    version = "gptq_v2" if asymmetric else "gptq"
+    tensors, w, _ = awq(rng, n, k) if "awq" in packing else gptq(rng, n, k, 64, asymmetric, version)
+    tensors.pop("g_idx", None)
+    settings = {"quant_method": "auto-round", "packing_format": packing, "data_type": "int"}
+    settings |= {"bits": 4, "group_size": 64, "sym": not asymmetric}
+    return tensors, w, settings | {"block_name_to_quantize": "model.layers"}
+
+
 def modelopt(rng, n, k, groupsize=64):
     it = Int4(rng, n, k, groupsize, np.float32)
     tensors = {"weight": packed(it.q.T, np.uint8).T, "weight_scale": it.scale}

@@ -22,7 +22,16 @@ from paddle_tune.errors import excerpt
 
 _IGNORE_LISTS = ("ignore", "exclude_modules", "modules_to_not_convert", "ignored_layers")
 _ROUTED_EXPERT = re.compile(r"(^|\.)experts\.|\.mlp[12]_weight$")
+_PLAIN_NAME = re.compile(r"[\w.]+")
 _ERNIE_LAYOUTS: dict[str, Layout] = {"w4afp8": "ernie_w4afp8", "w4a8": "ernie_w4a8"}
+_AUTO_ROUND_LAYOUTS: dict[str, Layout] = {
+    "auto_round": "gptq_v2",
+    "auto_round:gptqmodel": "gptq_v2",
+    "auto_round:auto_gptq": "gptq",
+    "auto_round:gptq": "gptq",
+    "auto_round:auto_awq": "awq",
+    "auto_round:awq": "awq",
+}
 
 
 class Quantization:
@@ -165,6 +174,37 @@ def _gptq(settings: Section, layer: str) -> Scheme:
     return replace(scheme, reordered=reordered and scheme.groupsize != PER_CHANNEL)
 
 
+def _auto_round(settings: Section, layer: str) -> Scheme:
+    """It holds GPTQ's or AWQ's tensors. extra_config has layers' names, and patterns."""
+    extra = settings.section("extra_config")
+    patterns = (
+        it
+        for it in extra.values
+        if not _PLAIN_NAME.fullmatch(it) and extra.pattern(it).search(layer)
+    )
+    own = extra.section(layer if layer in extra.values else next(patterns, ""))
+    blocks = settings.values.get("block_name_to_quantize")
+    if isinstance(blocks, str):
+        is_inside = layer.startswith(tuple(it.strip() for it in blocks.split(",")))
+    else:
+        is_inside = layer != "lm_head"
+    settings = Section(settings.values | own.values, settings.source)
+    bits = settings.get("bits", 4)
+    if bits >= 16 or not (own or is_inside):
+        return UNQUANTIZED
+    if settings.values.get("rotation_config") or settings.values.get("spinquant_config"):
+        return unsupported("it rotates activations at run time; export it with no rotation")
+    packing = settings.get("packing_format", "auto_round:auto_gptq")
+    kind = settings.get("data_type", "int")
+    if packing not in _AUTO_ROUND_LAYOUTS or not kind.startswith("int"):
+        return unsupported(
+            f"its weights are {excerpt(kind)}, packed as {excerpt(packing)}; "
+            "int4 is read, in GPTQ's or AWQ's packing"
+        )
+    groupsize, asymmetric = settings.get("group_size", 128), not settings.get("sym", True)
+    return _int4(_AUTO_ROUND_LAYOUTS[packing], bits, groupsize, asymmetric)
+
+
 def _modelopt(settings: Section, layer: str) -> Scheme:
     if by_layer := settings.section("quantized_layers"):
         owners = (it for it in by_layer.values if f"{layer}.".startswith(f"{it}."))
@@ -229,6 +269,7 @@ _METHODS: dict[str, Callable[[Section, str], Scheme]] = {
     "compressed-tensors": _compressed_tensors,
     "awq": _awq,
     "gptq": _gptq,
+    "auto-round": _auto_round,
     "modelopt": _modelopt,
     "w4afp8": _deepseek_w4afp8,
     "ernie": _ernie,

@@ -32,6 +32,9 @@ WRITERS = {
     "gptq, per channel": partial(GPTQ, groupsize=-1),
     "gptq, asymmetric": partial(GPTQ, asymmetric=True),  # Its zeros of 0 borrow.
     "gptq v2": partial(GPTQ, asymmetric=True, version="gptq_v2"),
+    "auto-round": stored.auto_round,
+    "auto-round, asymmetric": partial(stored.auto_round, packing="auto_round"),
+    "auto-round, as awq": partial(stored.auto_round, packing="auto_round:auto_awq"),
     "modelopt": stored.modelopt,
     "mxfp4": stored.mxfp4,
 }
@@ -129,6 +132,15 @@ def test_desc_act_is_taken_if_the_groups_are_in_order(tmp_path, rng):
     np.testing.assert_array_equal(dequantized(read_linear(tmp_path, A)), w[A])
 
 
+def test_auto_round_overrides_by_name_and_by_pattern(tmp_path, rng):
+    extra = {A: {"group_size": 32, "sym": False}, ".*self_attn.*": {"bits": 16}}
+    save(tmp_path, {}, stored.auto_round(rng, 16, 64)[2] | {"extra_config": extra})
+    layers = A, B, "model.layers.0.mlp.up_proj", "lm_head"
+    unquantized = Variant("unquantized")
+    expected = [Variant("int4", 32, True), unquantized, Variant("int4", 64), unquantized]
+    assert list(map(Checkpoint(tmp_path).variant, layers)) == expected
+
+
 SHUFFLED = np.arange(384, dtype=np.int32) % 6
 ROTATION = {"config_groups": {"u": {"apply": [{"location": "input"}]}}}
 
@@ -150,6 +162,10 @@ ROTATION = {"config_groups": {"u": {"apply": [{"location": "input"}]}}}
         (GPTQ, {}, {"bits": "4"}, "'bits' is '4'"),
         (GPTQ, {}, {"quant_method": "awq"}, "awq layout needs"),
         (GPTQ, {}, {"quant_method": "hqq"}, "quant_method is 'hqq'"),
+        (stored.auto_round, {}, {"packing_format": "mlx"}, "packed as 'mlx'"),
+        (stored.auto_round, {}, {"data_type": "nv_fp"}, "weights are 'nv_fp'"),
+        (stored.auto_round, {}, {"extra_config": {A: {"bits": 8}}}, "8 bits"),
+        (stored.auto_round, {}, {"rotation_config": {"block_size": 32}}, "rotates activations"),
         (stored.awq, {}, {"version": "gemv"}, "gemv"),
         (stored.modelopt, {}, {"quant_algo": "NVFP4"}, "NVFP4"),
         (stored.modelopt, {"input_scale": np.float32(0)}, {}, "one positive number"),
