@@ -35,7 +35,7 @@ _HOMES = {
     "stats": "runtime",
     "sweep": "sweeping.api",
 }
-_SUBMODULES = ("fastdeploy", "nn", "ops")
+_SUBMODULES = ("fastdeploy", "nn", "ops", "torch")
 
 if not TYPE_CHECKING:  # A type checker would otherwise accept any misspelt name.
 

@@ -4,7 +4,6 @@ import math
 import numbers
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from functools import cache
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,7 +13,8 @@ from paddle_tune.errors import excerpt
 from paddle_tune.frontend.framework import Framework
 
 _Tensor = TypeVar("_Tensor")
-_arguments_of = cache(operator.attrgetter("arguments"))
+_NUMPY_TYPES = (np.ndarray, np.generic)  # torch.compile cannot trace their union.
+ARGUMENTS = {name: op.arguments for name, op in _core.OPS.items()}  # Plain data, for tracers.
 
 
 def wrong_type(name: str, value: object, needed: str) -> TypeError:
@@ -27,7 +27,7 @@ class Checks:
         self._framework = framework
         self._tensor_types = framework.tensor_types
 
-    def arguments(self, op: _core.Op, given: Sequence[Any]) -> list[Any]:
+    def arguments(self, op: str, given: Sequence[Any]) -> list[Any]:
         """An op's inputs, attributes and config, as the core takes them."""
         by_kind: dict[str, Callable[[str, Any], Any]] = {
             "tensor": self.tensor,
@@ -42,7 +42,7 @@ class Checks:
         }
         return [
             self.dtype_name(name, value, choices) if choices else by_kind[kind](name, value)
-            for (name, kind, choices), value in zip(_arguments_of(op), given, strict=True)
+            for (name, kind, choices), value in zip(ARGUMENTS[op], given, strict=True)
         ]
 
     def tensor(self, name: str, value: _Tensor) -> _Tensor:
@@ -93,7 +93,7 @@ class Checks:
 
     def host_float(self, name: str, value: Any) -> float:
         """A number, or the one value of a tensor where the host can wait for it."""
-        if isinstance(value, np.ndarray | np.generic) and value.dtype.name in ("uint16", "int8"):
+        if isinstance(value, _NUMPY_TYPES) and value.dtype.name in ("uint16", "int8"):
             raise TypeError(
                 f"{name} is NumPy's {value.dtype}, in which .numpy() gives the bits of bfloat16 "
                 "and float8; pass the tensor itself, or a float"

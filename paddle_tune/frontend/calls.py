@@ -19,7 +19,7 @@ def caller(framework: Framework) -> Callable[..., list[Any]]:
 
     def call(op: str, *given: Any) -> list[Any]:
         shortcut, looks_up, tuned = ops[op]
-        arguments = shortcut(given) or checks.arguments(_core.OPS[op], given)
+        arguments = shortcut(given) or checks.arguments(op, given)
         is_forced = tuned and arguments[-1]
         if looks_up and runtime.refresh() and not is_forced and framework.can_wait(arguments[0]):
             named = {

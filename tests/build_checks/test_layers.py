@@ -13,7 +13,7 @@ PYTHON_LAYERS = [
     "models runtime report",
     "tuning",
     "heuristic release sweeping frontend",
-    "ops",
+    "ops torch",
     "cli nn fastdeploy __init__",
     "__main__ fp8int4 grouped pretune",
 ]

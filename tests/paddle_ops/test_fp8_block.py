@@ -91,38 +91,6 @@ def test_strided_scales_are_not_copied(rng, monkeypatch, layout):
     assert passed[0].data_ptr() == scales.data_ptr()
 
 
-def test_out_may_be_a_slice_of_rows_but_not_strided(rng):
-    lhs, rhs = random_block_lhs(rng, 5, K), random_block_rhs(rng, N, K)
-    whole = tensor(poisoned((8, N)))
-    ops.fp8_gemm(tensors(*lhs), tensors(*rhs), whole[2:7])
-    assert close(array(whole)[2:7], reference.fp8_gemm(*lhs, *rhs))
-    assert np.isnan(array(whole)[[0, 1, 7]]).all()
-    with pytest.raises(ValueError, match="out must be contiguous"):
-        ops.fp8_gemm(tensors(*lhs), tensors(*rhs), tensor(poisoned((N, 5))).T)
-
-
-def test_no_rows(rng):
-    out = paddle.empty([0, N], "bfloat16")
-    ops.fp8_gemm(tensors(*random_block_lhs(rng, 0, K)), tensors(*random_block_rhs(rng, N, K)), out)
-    assert out.shape == [0, N]
-
-
-def test_bad_arguments(rng):
-    lhs, rhs = tensors(*random_block_lhs(rng, 5, K)), tensors(*random_block_rhs(rng, 1, N, K))
-    out, indices = tensor(poisoned((5, N))), paddle.zeros([5], "int32")
-    for given, error, said in [
-        ((lhs[0], rhs, out, indices), TypeError, r"lhs must be a pair \(data, scales\)"),
-        ((lhs, rhs[:1], out, indices), ValueError, "rhs must be a pair"),
-        (((lhs[0], None), rhs, out, indices), TypeError, "lhs's scales must be"),
-        ((lhs, rhs, out, None), TypeError, "m_indices must be a Paddle tensor"),
-        ((lhs, rhs, out, indices.astype("int64")), TypeError, "m_indices.*int64.*int32"),
-        ((lhs, rhs, out.astype("float32"), indices), TypeError, "out.*float32.*bfloat16"),
-        ((lhs, rhs, out[:4], indices), ValueError, r"out.*\[4, 144\].*\[5, 144\]"),
-    ]:
-        with pytest.raises(error, match=said):
-            ops.fp8_grouped_gemm_contiguous(*given)
-
-
 def into_new(x, data, scales):
     out = paddle.zeros([x.shape[0], N], "bfloat16")
     fastdeploy.fp8_gemm_nt(ops.quantize_fp8(x, 128), (data, scales), out)

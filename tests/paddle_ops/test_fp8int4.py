@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from paddle_tensors import array, paddle, same_bits, tensor, tensors
 from reference import DTYPES, ERROR_BOUND, relative_error
 
-from paddle_tune import _core, ops
+from paddle_tune import ops
 
 
 def operands(rng, tokens=(3,), n=32, k=64):
@@ -52,89 +52,6 @@ def test_every_variant(seed, tokens, n, k, groupsize, scale_dtype, out_dtype, ex
     assert (out.shape, array(out).dtype.name) == ([*tokens, n], out_dtype)
     expected = reference.fp8int4_gemm(x, q, scale, **chosen, **common)
     assert relative_error(array(out), expected) < ERROR_BOUND[out_dtype]
-
-
-def test_no_tokens(rng):
-    (_, weight, scale), _ = operands(rng)
-    x, x_scale = ops.quantize_fp8(paddle.zeros([0, 64]))
-    assert ops.fp8int4_gemm(x, weight, scale, x_scale=x_scale).shape == [0, 32]
-
-
-def test_views_and_other_spellings(rng):
-    (x, weight, scale), expected = operands(rng, tokens=(6,))
-    out = ops.fp8int4_gemm(
-        x.view("int8")[2:].view("float8_e4m3fn"),
-        weight,
-        paddle.stack([scale, scale], axis=1)[:, 1],
-        groupsize=np.int64(-1),
-        out_scale=paddle.to_tensor(2.0),
-        out_dtype=paddle.float16,
-    )
-    assert relative_error(array(out), 2 * expected[2:]) < ERROR_BOUND["float16"]
-
-
-def test_every_forced_config(rng):
-    given, expected = operands(rng)
-    for config, _ in _core.candidates(_core.fp8int4_op(), 3, 32, 64, _core.CPU):
-        out = ops.fp8int4_gemm(*given, config=config)
-        assert relative_error(array(out), expected) < ERROR_BOUND["bfloat16"]
-
-
-@pytest.mark.parametrize("groupsize", [-1, 128])
-@pytest.mark.parametrize("dtype", sorted(DTYPES))
-def test_quantisers(rng, dtype, groupsize):
-    w = rng.normal(size=(192, 48)).astype(DTYPES[dtype])
-    weight, scale = ops.quantize_int4(tensor(w), groupsize, dtype)
-    q, expected_scale = reference.quantize_int4(w, groupsize, dtype)
-    assert same_bits(ops.unpack_int4(weight), q)
-    assert same_bits(ops.pack_int4(tensor(q)), weight)
-    assert same_bits(scale, expected_scale)
-
-    x = np.ascontiguousarray(w.T).reshape(4, 12, 192)
-    results = ops.quantize_fp8(tensor(x), groupsize)
-    assert all(map(same_bits, results, reference.quantize_fp8(x, groupsize)))
-
-
-@pytest.mark.parametrize(
-    ("change", "error", "said"),
-    [
-        ({"x": np.zeros((3, 64))}, TypeError, "x must be a Paddle tensor, not ndarray"),
-        ({"weight": None}, TypeError, "weight must be a Paddle tensor, not None"),
-        ({"x": paddle.zeros([3, 64], "float64")}, TypeError, "^x .*float64.*float8_e4m3fn"),
-        ({"x": paddle.empty([3, 48], "float8_e4m3fn")}, ValueError, r"^x .*\[3, 48\].*K=64"),
-        ({"bias": paddle.zeros([16])}, ValueError, r"^bias .*\[16\].*\[32\]"),
-        ({"bias": [0.0] * 32}, TypeError, "bias must be a Paddle tensor, not list"),
-        ({"groupsize": 32}, ValueError, r"^scale .*groupsize=32.*\[2, 32\]"),
-        ({"groupsize": 48}, ValueError, "groupsize.*48"),
-        ({"groupsize": 2**32}, ValueError, "groupsize.*4294967296"),
-        ({"groupsize": 32.0}, TypeError, "groupsize must be an integer, not 32.0"),
-        ({"out_dtype": "float32"}, ValueError, "out_dtype must be bfloat16 or float16"),
-        ({"out_dtype": ["float16"]}, ValueError, "out_dtype"),
-        ({"out_scale": "2"}, TypeError, "out_scale must be a number, not '2'"),
-        ({"out_scale": paddle.ones([], "bfloat16").numpy()}, TypeError, "bits of bfloat16"),
-        ({"out_scale": paddle.ones([1], "bfloat16").numpy()[0]}, TypeError, "bits of bfloat16"),
-        ({"out_scale": paddle.ones([2])}, ValueError, r"out_scale .*\[2\]"),
-        ({"fast_accum": "no"}, TypeError, "fast_accum must be True or False"),
-        ({"config": 3}, TypeError, "config must be"),
-        ({"config": "kernel=nonesuch"}, ValueError, "nonesuch"),
-    ],
-)
-def test_bad_argument(rng, change, error, said):
-    given = dict(zip(["x", "weight", "scale"], operands(rng)[0], strict=True))
-    with pytest.raises(error, match=said) as caught:
-        ops.fp8int4_gemm(**given | change)
-    assert "\n" not in str(caught.value)
-
-
-def test_bad_weights():
-    with pytest.raises(ValueError, match="1368"):
-        ops.quantize_int4(paddle.ones([1368, 16]))
-    with pytest.raises(ValueError, match="(?i)nan"):
-        ops.quantize_int4(paddle.full([16, 16], float("nan")))
-    with pytest.raises(ValueError, match="-8"):
-        ops.pack_int4(paddle.to_tensor(np.full((16, 16), 8, np.int8)))
-    with pytest.raises(TypeError, match="int64"):
-        ops.pack_int4(paddle.zeros([16, 16], "int64"))
 
 
 def quantized_matmul(x, w):

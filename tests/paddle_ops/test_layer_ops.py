@@ -5,9 +5,8 @@ import os
 
 import numpy as np
 import pytest
-import reference
 from paddle_tensors import array, paddle, same_bits, tensor, tensors
-from reference import BFLOAT16, DTYPES, E4M3, ERROR_BOUND, random_bytes, relative_error
+from reference import DTYPES, ERROR_BOUND, random_bytes, relative_error
 
 import paddle_tune
 from paddle_tune import ops
@@ -26,43 +25,6 @@ def weights(b, transposed):
 
 def missed():
     return sorted(paddle_tune.stats()["missed"])
-
-
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("transposed", [False, True])
-@pytest.mark.parametrize("bias_shape", [None, (61,), (2, 3, 61)])
-def test_matmul_and_addmm_match_float64(rng, dtype, transposed, bias_shape):
-    a, b = normal(rng, (2, 3, 37), dtype), normal(rng, (37, 61), dtype)
-    expected = a.astype(np.float64) @ b.astype(np.float64)
-    if bias_shape:
-        bias = normal(rng, bias_shape, dtype)
-        out = ops.addmm(tensor(bias), tensor(a), weights(b, transposed))
-        expected += bias.astype(np.float64)
-    else:
-        out = ops.matmul(tensor(a), weights(b, transposed))
-    assert (out.shape, array(out).dtype) == ([2, 3, 61], a.dtype)
-    assert relative_error(array(out), expected) < BOUND[dtype]
-    op = f"{'addmm' if bias_shape else 'matmul'}.{dtype}{'.t' * transposed}"
-    assert missed() == [f"{op}{'.full' * (bias_shape == (2, 3, 61))}-8x61x37"]
-
-
-@pytest.mark.parametrize("dtype", ERROR_BOUND)
-@pytest.mark.parametrize("transposed", [False, True])
-@pytest.mark.parametrize(("b_dtype", "scaled"), [("int8", True), ("uint8", False)])
-def test_mixed_mm_matches_float64(rng, dtype, transposed, b_dtype, scaled):
-    a, b = normal(rng, (2, 3, 48), dtype), random_bytes(rng, (48, 32), b_dtype)
-    scale = normal(rng, (1, 32)) if scaled else None
-    out = ops.mixed_mm(tensor(a), weights(b, transposed), tensor(scale) if scaled else None)
-    assert (out.shape, array(out).dtype) == ([2, 3, 32], a.dtype)
-    assert relative_error(array(out), reference.mixed_mm(a, b, scale)) < BOUND[dtype]
-    assert missed() == [f"mixed_mm.{dtype}{'.t' * transposed}-8x32x48"]
-
-
-@pytest.mark.parametrize("dtype", [E4M3, BFLOAT16, "uint8", "int64", "float64", "complex64"])
-@pytest.mark.parametrize("index", [np.array([[4, -1], [5, -6]], "int32"), np.array(2, "int64")])
-def test_gather_rows_matches_numpy(rng, dtype, index):
-    x = random_bytes(rng, (5, 3, 2), dtype)
-    assert same_bits(ops.gather_rows(*tensors(x, index)), reference.gather_rows(x, index))
 
 
 def test_empty_operands():
@@ -87,20 +49,6 @@ def test_a_transposed_weight_is_not_copied(monkeypatch, op, dtype):
     assert op(paddle.ones([2, 64], "float16"), view).shape == [2, 32]
     assert given[0].is_contiguous() and given[0].data_ptr() == stored.data_ptr()
     assert view.strides == [1, 64]
-
-
-@pytest.mark.parametrize(("k", "n", "mark"), [(7, 1, ".t"), (1, 7, ".t"), (1, 1, "")])
-def test_a_single_row_or_column_keeps_its_layout_in_the_key(rng, k, n, mark):
-    a, b = normal(rng, (2, k)), normal(rng, (k, n))
-    out = ops.matmul(tensor(a), weights(b, True), tf32=True)
-    assert relative_error(array(out), a.astype(np.float64) @ b) < BOUND["float32"]
-    assert missed() == [f"matmul.float32{mark}.tf32-2x{n}x{k}"]
-
-
-def test_other_strides_give_the_right_result(rng):
-    a, b = normal(rng, (16, 4)), normal(rng, (9, 20))
-    out = ops.matmul(tensor(a).T, tensor(b)[:, 2:18].T)
-    assert relative_error(array(out), a.T.astype(np.float64) @ b[:, 2:18].T) < BOUND["float32"]
 
 
 def small_model(ids, table, w, scale):
@@ -214,28 +162,6 @@ def test_bad_tensors_in_tune_mode_and_under_to_static(
     with pytest.raises(error, match=said):
         paddle.jit.to_static(traced, full_graph=True, backend=None)(list(given))
     assert os.listdir() == []
-
-
-def test_bad_python_types():
-    x = ones(4, 4)
-    with pytest.raises(TypeError, match="b must be a Paddle tensor, not ndarray"):
-        ops.matmul(x, x.numpy())
-    with pytest.raises(TypeError, match="bias must be a Paddle tensor, not None"):
-        ops.addmm(None, x, x)
-    with pytest.raises(TypeError, match="tf32 must be True or False"):
-        ops.matmul(x, x, tf32="no")
-    with pytest.raises(TypeError, match="scale must be a Paddle tensor, not 0.5"):
-        ops.mixed_mm(x, x, 0.5)
-    with pytest.raises(TypeError, match="index must be a Paddle tensor, not list"):
-        ops.gather_rows(x, [0])
-
-
-def test_a_forced_config_reaches_each_op():
-    half, config = ones(16, 16, dtype="float16"), "kernel=absent"
-    others = {ops.matmul: half, ops.mixed_mm: half.astype("int8")}
-    for op, other in (others | {ops.gather_rows: ones(2, dtype="int32")}).items():
-        with pytest.raises(ValueError, match="no kernel 'absent'"):
-            op(half, other, config=config)
 
 
 def test_tune_mode_tunes_the_cells_that_the_calls_look_up(rng, monkeypatch, tmp_path):

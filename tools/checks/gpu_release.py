@@ -68,7 +68,7 @@ def steps(folder: Path) -> dict[str, Step]:
     pretune = python("-m", "paddle_tune.pretune", "--model", "qwen3_8b", "--device", "gpu")
     example = python(CHECKOUT / "examples" / "sweep_triton.py")
     return {
-        "tests": Step([pytest(path) for path in tests]),
+        "tests": Step([*map(pytest, tests), pytest(CHECKOUT / "tests/front_ends", "-k", "cuda")]),
         "memcheck": Step(memcheck, 2),
         "racecheck": Step(racecheck, 2),
         "benchmark": Step([benchmark], SHOWN_LINES),

@@ -1,0 +1,89 @@
+"""Runs the core's ops on real tensors: on the current stream, with torch's allocator."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from paddle_tune import _core
+from paddle_tune.frontend.arguments import ARGUMENTS
+from paddle_tune.frontend.framework import Framework
+from paddle_tune.torch._fakes import fake_outputs, refuse_unloaded
+
+DTYPES = {
+    str(it).removeprefix("torch."): it for it in vars(torch).values() if isinstance(it, torch.dtype)
+}
+_CPU = torch.device("cpu")
+_READ_WITH_STRIDES = "lhs_scales"
+
+
+class _Kernel:
+    def __init__(self, op: _core.Op) -> None:
+        def places(*kinds: str) -> list[int]:
+            return [at for at, (_, kind, _) in enumerate(ARGUMENTS[op.name]) if kind in kinds]
+
+        self._name, self._apply, self._on_host = op.name, op.apply, op.on_host
+        self._written, self._read = places("written"), places("tensor", "optional")
+        self._dense = [at for at in self._read if ARGUMENTS[op.name][at][0] != _READ_WITH_STRIDES]
+
+    def __call__(self, given: Sequence[Any]) -> list[torch.Tensor]:
+        arguments = list(given)
+        for at in self._dense:
+            if (tensor := arguments[at]) is not None:
+                arguments[at] = tensor.contiguous()
+        first = arguments[0]
+        if first.is_meta:
+            return fake_outputs(self._name, arguments)
+        if first.is_conj() or first.is_neg():  # The view's memory does not hold its values.
+            arguments[0] = first.resolve_conj().resolve_neg()
+        home = first.device if first.numel() else self._device_of_data(arguments)
+        if self._on_host:
+            for at in self._read:
+                arguments[at] = arguments[at].cpu()
+            return [output.to(home) for output in self._launch(arguments, _CPU)]
+        outputs = self._launch(arguments, home)
+        for at in self._written:
+            torch.autograd.graph.increment_version(arguments[at])
+        return outputs
+
+    def _device_of_data(self, arguments: list[Any]) -> torch.device:
+        """An empty tensor may be on any device."""
+        tensors = (arguments[at] for at in self._read if arguments[at] is not None)
+        return next((it for it in tensors if it.numel()), arguments[0]).device
+
+    def _launch(self, arguments: list[Any], device: torch.device) -> list[torch.Tensor]:
+        def allocate(shape: list[int], dtype: str) -> torch.Tensor:
+            # Torch reuses freed memory in stream order, so a workspace may go before its kernel.
+            return torch.empty(shape, dtype=DTYPES[dtype], device=device)
+
+        # As Triton does: torch.cuda.current_stream() alone takes several microseconds.
+        stream = torch._C._cuda_getCurrentRawStream(device.index) if device.type == "cuda" else 0
+        return self._apply(arguments, allocate, stream)
+
+
+_KERNELS = {name: _Kernel(op) for name, op in _core.OPS.items()}
+
+
+def _run(op: str, arguments: Sequence[Any]) -> list[torch.Tensor]:
+    try:
+        return _KERNELS[op](arguments)
+    except RuntimeError:
+        refuse_unloaded(op, arguments)
+        raise
+
+
+def is_capturing(tensor: torch.Tensor) -> bool:
+    return bool(tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def _can_wait(tensor: torch.Tensor) -> bool:
+    return not torch.compiler.is_compiling() and not is_capturing(tensor)
+
+
+TORCH = Framework(
+    name="PyTorch",
+    tensor_types=(torch.Tensor,),
+    dtype_names={dtype: name for name, dtype in DTYPES.items()},
+    run=_run,
+    can_wait=_can_wait,
+)
