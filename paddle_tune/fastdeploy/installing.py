@@ -1,13 +1,23 @@
-"""Puts the drop-in functions into an installed FastDeploy."""
+"""Puts the drop-in functions, and our w4afp8 methods, into an installed FastDeploy."""
 
-import importlib
 import logging
+import os
 import sys
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
+from paddle_tune import runtime
 from paddle_tune.fastdeploy import drop_in
+from paddle_tune.fastdeploy.dense import DenseMethod
+from paddle_tune.fastdeploy.experts import ExpertMethod
+from paddle_tune.fastdeploy.interface import (
+    DENSE_METHOD,
+    EXPERT_METHOD,
+    import_if_present,
+    recognise,
+)
+from paddle_tune.printing import counted, notice
+from paddle_tune.runtime.state import CONFIGS_VARIABLE
 
 _GEMM_NAMES = (
     "scaled_gemm_f8_i4_f16",
@@ -25,27 +35,43 @@ _DEEP_GEMM_NAMES = (
 _OPS_MODULE = "fastdeploy.model_executor.ops.gpu"
 
 
-def install() -> list[str]:
+def start_in_server() -> None:
+    """What the plugin does. A bad setting or file fails here, and not at the first request."""
+    is_tuning = runtime.refresh()
+    for name in install(methods=True):
+        notice(f"paddle_tune: replaced {name}")
+    entries = counted(runtime.stats()["entries"], "entry", "entries")
+    if is_tuning:
+        notice(f"paddle_tune: {entries} in {runtime.TUNE_FILE}; the rest are tuned at first use")
+    elif path := os.environ.get(CONFIGS_VARIABLE):
+        notice(f"paddle_tune: {entries} in {path}")
+    else:
+        notice(f"paddle_tune: {CONFIGS_VARIABLE} is not set, so the heuristic picks the configs")
+
+
+def install(*, methods: bool = False) -> list[str]:
     """Puts the drop-in functions into FastDeploy, and returns the dotted names that it set.
 
     Call it in every worker before weights are loaded: the GEMM reads only what our own quantiser
     packed. Modules of FastDeploy that have already imported an original get ours too.
+    `methods` also replaces its w4afp8 methods for experts and linear layers. If they are not as
+    we know them, it raises a RuntimeError and sets nothing.
     """
-    gpu_ops = _import_if_present(_OPS_MODULE)
+    gpu_ops = import_if_present(_OPS_MODULE)
     if gpu_ops is None:
         raise ModuleNotFoundError(f"install() needs FastDeploy, but {_OPS_MODULE} is not there")
-    deep_gemm = getattr(gpu_ops, "deep_gemm", None) or _import_if_present(
-        f"{_OPS_MODULE}.deep_gemm"
-    )
-    homes: list[tuple[str, object, tuple[str, ...]]] = [(_OPS_MODULE, gpu_ops, _GEMM_NAMES)]
+    deep_gemm = getattr(gpu_ops, "deep_gemm", None) or import_if_present(f"{_OPS_MODULE}.deep_gemm")
+    homes: list[tuple[str, object, dict[str, Any]]] = [(_OPS_MODULE, gpu_ops, _ours(_GEMM_NAMES))]
     if deep_gemm is not None:  # FastDeploy's builds for Ada have none.
-        homes.append((f"{_OPS_MODULE}.deep_gemm", deep_gemm, _DEEP_GEMM_NAMES))
+        homes.append((f"{_OPS_MODULE}.deep_gemm", deep_gemm, _ours(_DEEP_GEMM_NAMES)))
+    if methods:
+        homes += _our_methods()
 
     changed = []
     originals = []
-    for path, home, names in homes:
-        for name in names:
-            original, ours = getattr(home, name, None), getattr(drop_in, name)
+    for path, home, replacements in homes:
+        for name, ours in replacements.items():
+            original = getattr(home, name, None)
             if original is not ours:
                 setattr(home, name, ours)
                 changed.append(f"{path}.{name}")
@@ -56,13 +82,22 @@ def install() -> list[str]:
     return changed
 
 
-def _import_if_present(name: str) -> ModuleType | None:
-    try:
-        return importlib.import_module(name)
-    except ModuleNotFoundError as error:
-        if not f"{name}.".startswith(f"{error.name}."):
-            raise  # It is there, and one of its own imports failed.
-        return None
+def _ours(names: tuple[str, ...]) -> dict[str, Any]:
+    return {name: getattr(drop_in, name) for name in names}
+
+
+def _our_methods() -> list[tuple[str, object, dict[str, Any]]]:
+    interface = recognise()
+    homes: list[tuple[str, object, dict[str, Any]]] = []
+    for module, name, ours in (
+        (interface.expert_module, EXPERT_METHOD, ExpertMethod),
+        (interface.dense_module, DENSE_METHOD, DenseMethod),
+    ):
+        theirs = getattr(module, name)
+        if not issubclass(theirs, ours):
+            method = type(name, (ours, theirs), {"fastdeploy": interface, "__module__": __name__})
+            homes.append((module.__name__, module, {name: method}))
+    return homes
 
 
 def _rebind_copies(originals: list[tuple[object, Callable[..., Any]]]) -> list[str]:

@@ -15,7 +15,7 @@ PYTHON_LAYERS = [
     "heuristic release sweeping frontend",
     "ops torch",
     "cli nn fastdeploy __init__",
-    "__main__ fp8int4 grouped pretune",
+    "__main__ fp8int4 grouped pretune plugin",
 ]
 NATIVE_LAYERS = [
     "core third_party",

@@ -1,0 +1,61 @@
+import importlib
+import re
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from command_line import ROOT
+
+STAND_IN = Path(__file__).with_name("stand_in")
+
+
+@pytest.fixture
+def installed(tmp_path, monkeypatch):
+    """The stand-in and pyproject.toml's entry point are on the path, and nothing is imported."""
+    pytest.importorskip("paddle")
+    group, line = re.search(
+        r'\[project.entry-points."(.*)"\]\n(.*)', (ROOT / "pyproject.toml").read_text()
+    ).groups()
+    metadata = tmp_path / "site" / "paddle_tune-0.dist-info"
+    metadata.mkdir(parents=True)
+    (metadata / "METADATA").write_text("Name: paddle_tune\nVersion: 0\n")
+    (metadata / "entry_points.txt").write_text(f"[{group}]\n" + line.replace('"', ""))
+    monkeypatch.syspath_prepend(metadata.parent)
+    monkeypatch.syspath_prepend(STAND_IN)
+    monkeypatch.setenv("FD_PLUGINS", "other,paddle_tune")
+    monkeypatch.chdir(tmp_path)
+    yield lambda name: importlib.import_module(f"fastdeploy.model_executor.{name}")
+    for name in [name for name in sys.modules if name.partition(".")[0] == "fastdeploy"]:
+        del sys.modules[name]
+
+
+@pytest.fixture
+def server(installed):
+    """A worker that has started, with what builds its settings and layers."""
+    models = installed("models")
+
+    def settings(
+        loader="default", model_format="paddle", dtype="bfloat16", tp=1, ep=1, rank=0, **quant
+    ):
+        return SimpleNamespace(
+            quant_config=installed("layers.quantization.w4afp8").W4AFP8Config(**quant),
+            load_config=SimpleNamespace(load_choices=loader, dynamic_load_weight=False),
+            parallel_config=SimpleNamespace(tp=tp, ep=ep, rank=rank),
+            model_config=SimpleNamespace(
+                model={},
+                model_format=model_format,
+                dtype=dtype,
+                moe_phase="prefill",
+                num_max_dispatch_tokens_per_rank=8,
+            ),
+        )
+
+    return SimpleNamespace(
+        settings=settings,
+        load_default=models.load_default,
+        load_default_v1=models.load_default_v1,
+        FusedMoE=models.moe.FusedMoE,
+        Linear=models.linear.Linear,
+        MergedLinear=models.linear.MergedLinear,
+    )

@@ -1,0 +1,51 @@
+import numpy as np
+import paddle
+from fastdeploy.model_executor.utils import share, write, zeros
+
+
+class Linear(paddle.nn.Layer):
+    """Sizes are one rank's. output_dim is True if TP splits N, False for K, and else absent."""
+
+    def __init__(self, fd_config, prefix, input_size, output_size, with_bias=False, **output_dim):
+        super().__init__()
+        self.fd_config, self.prefix, self.with_bias = fd_config, prefix, with_bias
+        self.is_quantized = fd_config.quant_config.is_quantized
+        self.weight_dtype = fd_config.model_config.dtype
+        self.weight_shape = [input_size, output_size]
+        self.quant_method = fd_config.quant_config.get_quant_method(self)
+        self.bias = None
+        if with_bias:
+            self.bias = zeros(self, [output_size], self.weight_dtype)
+            self.bias.weight_loader = self._load_whole
+        self.quant_method.create_weights(
+            self,
+            weight_loader=getattr(self, "weight_loader", self._load_whole),
+            model_format=fd_config.model_config.model_format,
+            **output_dim,
+        )
+
+    def _load_whole(self, param, loaded_weight, shard_id=None):
+        if (output_dim := getattr(param, "output_dim", None)) is not None:
+            loaded_weight = share(loaded_weight, int(output_dim), self.fd_config.parallel_config)
+        write(param, ..., loaded_weight)
+
+    def load_state_dict(self, state_dict):
+        if self.is_quantized:
+            self.quant_method.process_prequanted_weights(self, state_dict)
+        else:
+            self.quant_method.process_loaded_weights(self, state_dict.pop("weight"))
+        if self.with_bias:
+            self.bias.set_value(state_dict.pop("bias"))
+
+    def forward(self, x):
+        return self.quant_method.apply(self, x)
+
+
+class MergedLinear(Linear):
+    def weight_loader(self, param, loaded_weight, loaded_shard_id):
+        axis = int(param.output_dim)
+        piece = share(loaded_weight, axis, self.fd_config.parallel_config)
+        start = ["gate", "up"].index(loaded_shard_id) * piece.shape[axis]
+        end = start + piece.shape[axis]
+        param.tensor_track.mark(start=start, end=end)
+        write(param, np.s_[:, start:end] if axis else np.s_[start:end], piece)
