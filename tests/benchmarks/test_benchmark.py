@@ -9,7 +9,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import reference
 from command_line import ROOT
+from expert_calls import on_host
 
 from paddle_tune import _core
 from tools.benchmarks.suite import cases, selection, summary
@@ -158,3 +160,18 @@ def test_the_benchmark_decodes_packed_weights_as_the_core_does(groupsize):
     assert torch.equal(weights.codes(), q.mT)
     expected = q[1] * scale[1].double().repeat_interleave(64 // scale.shape[1], 0)
     assert torch.equal(weights.values(1, channels), expected.T[channels])
+
+
+def test_the_benchmark_makes_mxfp4_weights_as_the_core_packs_them(monkeypatch):
+    torch = pytest.importorskip("torch")
+    from tools.benchmarks.suite import int4_weights, mxfp4_weights, timing
+
+    monkeypatch.setattr(timing, "cold_bytes", lambda: 1)
+    codes, exponents = reference.random_mxfp4(np.random.default_rng(0), 2, 48, 128)
+    exponents[..., 0] = mxfp4_weights.EXPONENTS[-1]
+    packed = on_host("pack_mxfp4", codes, exponents, False)
+    weights = mxfp4_weights.Mxfp4Weights(torch.from_numpy(packed[0]), torch.from_numpy(exponents))
+    assert all(map(np.array_equal, weights.copies[0], packed))
+    assert int4_weights.two_to_a_byte(weights.codes()).numpy().tobytes() == codes.tobytes()
+    expected = reference.mxfp4_values(codes, exponents)[1, [0, 17, 47]]
+    assert np.array_equal(weights.values(1, torch.tensor([0, 17, 47])), expected)

@@ -62,9 +62,9 @@ def steps(folder: Path) -> dict[str, Step]:
     ]
     racecheck += [sanitised("racecheck", "moe", "barrier_in_few")]
     benchmark = python(tools / "benchmark.py", "--json", folder / "benchmark.json", "--op")
-    benchmark += ["fp8int4", "fp8_block", "mixed_mm", "matmul", "gather_rows"]
+    benchmark += ["fp8int4", "fp8fp4", "fp8_block", "mixed_mm", "matmul", "gather_rows"]
     experts = python(tools / "benchmark.py", "--json", folder / "experts.json", "--op")
-    experts += ["fp8int4_grouped", "moe"]
+    experts += ["fp8int4_grouped", "fp8fp4_grouped", "moe"]
     pretune = python("-m", "paddle_tune.pretune", "--model", "qwen3_8b", "--device", "gpu")
     example = python(CHECKOUT / "examples" / "sweep_triton.py")
     return {

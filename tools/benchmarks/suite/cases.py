@@ -47,9 +47,10 @@ MOE_MODELS = {
 }
 MOE_TOKENS = {"decode": (1, 16, 128), "mid": (1024,), "prefill": (8192,)}
 GROUPED_VARIANTS = ["channel", "g128", "g32", "g128_masked", "g128_skewed"]
-MOE_VARIANTS = ["g128", "fp8"]
+MOE_VARIANTS = ["g128", "fp8", "mxfp4"]
 
 OPS = ["fp8int4", "fp8_block", "mixed_mm", "matmul", "gather_rows", "fp8int4_grouped", "moe"]
+OPS += ["fp8fp4", "fp8fp4_grouped"]
 # What is timed beside our tuned op, and the package that each needs, other than torch.
 PEERS = {
     "humming": "humming",
@@ -85,6 +86,10 @@ class Case(NamedTuple):
     @property
     def groupsize(self) -> int:
         return {"g128": 128, "g32": 32}.get(self.variant.split("_")[0], -1)
+
+    @property
+    def has_mxfp4(self) -> bool:
+        return self.op.startswith("fp8fp4") or self.variant == "mxfp4"
 
 
 def regime_of(m: int) -> str:
@@ -123,6 +128,8 @@ def _expert_cases(name: str, model: MoeModel) -> Iterator[Case]:
     for op, variants, n, k in (
         ("fp8int4_grouped", GROUPED_VARIANTS, 2 * intermediate, hidden),
         ("fp8int4_grouped", GROUPED_VARIANTS, hidden, intermediate),
+        ("fp8fp4_grouped", ["offsets"], 2 * intermediate, hidden),
+        ("fp8fp4_grouped", ["offsets"], hidden, intermediate),
         ("moe", MOE_VARIANTS, intermediate, hidden),
     ):
         for variant, (regime, m) in product(variants, sizes):
@@ -134,6 +141,8 @@ def all_cases(
 ) -> Iterator[Case]:
     """Cases that share their weights follow one another."""
     yield from _int4_cases(between_sizes)
+    for (n, k), sizes in product(LAYER_SET + SECOND_SET, REGIMES.values()):
+        yield from _dense_cases("fp8fp4", "dense", n, k, sizes)
     for n, k in EXPERT_SHAPES:
         for variant, sizes in GROUPS_AND_ROWS.items():
             for groups, m in sizes:

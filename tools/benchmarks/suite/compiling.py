@@ -39,8 +39,8 @@ def compile_humming(cases: list[Case], jobs: int) -> None:
 
     distinct: dict[object, Callable[[], object]] = {}
     for case in cases:
-        has_int4 = case.op in ("fp8int4", "fp8int4_grouped", "moe") and case.variant != "fp8"
-        if has_int4 and case.variant != "g128_zeros":
+        is_four_bit = case.op.startswith(("fp8int4", "fp8fp4", "moe"))
+        if is_four_bit and case.variant not in ("fp8", "g128_zeros"):
             with suppress(Exception):
                 distinct.update(humming_peer.compile_jobs(case))
     with ThreadPoolExecutor(jobs) as pool:

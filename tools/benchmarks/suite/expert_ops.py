@@ -8,7 +8,9 @@ from paddle_tune.store.cell import Cell, parse_key
 from . import timing
 from .timing import Contender
 
-Weights = tuple[torch.Tensor, ...]  # The stacked weight and its scale.
+Weights = tuple[
+    torch.Tensor, ...
+]  # The stacked weight, its table offsets if it is MXFP4, and its scale.
 
 
 def grouped_gemm(
@@ -23,19 +25,15 @@ def grouped_gemm(
     config: str | None,
 ) -> None:
     """x is [R,K] with offsets [E+1], or [E,P,K] with counts. x_scale has x's leading sizes."""
-    masked = x.ndim == 3
-    _core.fp8int4_grouped_gemm(
-        x,
-        *weights,
-        routing,
-        out,
-        masked=masked,
-        expected_m=expected_m if masked else 0,
-        x_scale=x_scale,
-        groupsize=groupsize,
-        config=config,
-        stream=timing.stream(),
-    )
+    options = {"x_scale": x_scale, "config": config, "stream": timing.stream()}
+    if len(weights) == 3:
+        _core.fp8fp4_grouped_gemm(x, *weights, routing, out, **options)
+    elif x.ndim == 3:
+        _core.fp8int4_grouped_gemm_masked(
+            x, *weights, routing, out, groupsize=groupsize, expected_m=expected_m, **options
+        )
+    else:
+        _core.fp8int4_grouped_gemm(x, *weights, routing, out, groupsize=groupsize, **options)
 
 
 def moe(
@@ -47,18 +45,23 @@ def moe(
     out: torch.Tensor,
     *,
     groupsize: int,
-    config: str | None,
+    workspace: torch.Tensor,
 ) -> None:
-    """Block-scaled fp8 weights come with groupsize -1."""
+    """Only int4 weights have a groupsize other than -1."""
+    is_mxfp4 = len(gate_up) == 3
     _core.moe(
         x,
         topk_ids,
         topk_weights,
-        *gate_up,
-        *down,
+        gate_up[0],
+        gate_up[-1],
+        down[0],
+        down[-1],
         out,
+        gate_up_table_offsets=gate_up[1] if is_mxfp4 else None,
+        down_table_offsets=down[1] if is_mxfp4 else None,
         groupsize=groupsize,
-        config=config,
+        workspace=workspace,
         stream=timing.stream(),
     )
 

@@ -1,4 +1,4 @@
-"""The contenders of the fp8 x int4 rows."""
+"""The contenders of the dense fp8 x int4 and fp8 x MXFP4 rows."""
 
 from collections.abc import Callable
 from functools import lru_cache
@@ -12,7 +12,8 @@ from paddle_tune.store.cell import Cell
 
 from . import timing
 from .cases import BETWEEN_VARIANTS, Case
-from .int4_weights import Int4Weights, random_weights
+from .int4_weights import Int4Weights
+from .mxfp4_weights import weights_of
 from .timing import Contender, Settings
 from .trial import BaseTrial, Peers
 
@@ -32,7 +33,7 @@ def _fp8_weights(n: int, k: int) -> list[Any]:
 
 class Trial(BaseTrial):
     def __init__(self, case: Case) -> None:
-        self.case, self.weights = case, random_weights(1, case.n, case.k, case.groupsize)
+        self.case, self.weights = case, weights_of(case, case.n, case.k)
         self.x = timing.random_fp8(case.m, case.k)
         self.out = torch.empty(case.m, case.n, device="cuda", dtype=torch.bfloat16)
         self.x_scale = torch.ones(case.m, device="cuda")
@@ -46,7 +47,7 @@ class Trial(BaseTrial):
     @staticmethod
     def cells(case: Case) -> list[Cell]:
         zeros, fast = case.variant == "g128_zeros", case.variant == "channel_fast"
-        op = _core.fp8int4_op(case.groupsize, zeros, fast)
+        op = _core.fp8fp4_op() if case.has_mxfp4 else _core.fp8int4_op(case.groupsize, zeros, fast)
         return [Cell(op, _core.bucket(case.m), case.n, case.k)]
 
     def _contender(
@@ -59,7 +60,18 @@ class Trial(BaseTrial):
         bound = timing.ERROR_BOUND if exact else timing.FAST_ERROR_BOUND
         return Contender(call, copies, error, bound, (self.out,))
 
+    def _our_mxfp4(self, config: str | None) -> Contender:
+        copies = [[stack[0] for stack in copy] for copy in self.weights.copies]
+
+        def call(copy: int) -> None:
+            options = {"x_scale": self.x_scale, "config": config, "stream": timing.stream()}
+            _core.fp8fp4_gemm(self.x, *copies[copy], self.out, **options)
+
+        return self._contender(call, len(copies), self.sampled, exact=True)
+
     def ours(self, config: str | None) -> Contender:
+        if self.case.has_mxfp4:
+            return self._our_mxfp4(config)
         copies = [(packed[0], scale[0]) for packed, scale in self.weights.copies]
         zero_points = _zero_points(self.weights) if self.zeros else None
         workspace = timing.workspace()

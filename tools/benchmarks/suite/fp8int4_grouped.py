@@ -1,4 +1,4 @@
-"""The contenders of the rows with one grouped fp8 x int4 GEMM."""
+"""The contenders of the rows with one grouped fp8 x int4 or fp8 x MXFP4 GEMM."""
 
 from collections.abc import Callable
 
@@ -10,7 +10,7 @@ from paddle_tune.store.cell import Cell
 
 from . import block_scaled, expert_ops, timing
 from .cases import Case
-from .int4_weights import random_weights
+from .mxfp4_weights import weights_of
 from .routing import on_device, routings_of
 from .timing import Contender, Settings
 from .trial import BaseTrial, Peers
@@ -26,7 +26,7 @@ def _fp8_problem(case: Case) -> block_scaled.Problem:
 class Trial(BaseTrial):
     def __init__(self, case: Case) -> None:
         self.case, self.routings = case, routings_of(case)
-        self.weights = random_weights(case.groups, case.n, case.k, case.groupsize)
+        self.weights = weights_of(case, case.n, case.k)
         if case.variant.endswith("_masked"):
             leading = [case.groups, self.routings.room]
             self.starts = np.arange(case.groups) * self.routings.room
@@ -45,7 +45,7 @@ class Trial(BaseTrial):
 
     @staticmethod
     def cells_of_peers(case: Case) -> dict[str, list[Cell]]:
-        return {"paddle_tune_fp8": _fp8_problem(case).cells()}
+        return {} if case.has_mxfp4 else {"paddle_tune_fp8": _fp8_problem(case).cells()}
 
     def _error(self, out: torch.Tensor) -> float:
         columns, counts = timing.sample(self.case.n), self.routings.counts[0]
@@ -120,7 +120,9 @@ class Trial(BaseTrial):
         return {problem.layout: block_scaled.Gemm(problem).ours(None)}
 
     def peers(self) -> Peers:
-        peers: Peers = {"humming": self._humming, "paddle_tune_fp8": self._our_fp8}
+        peers: Peers = {"humming": self._humming}
+        if not self.case.has_mxfp4:
+            peers["paddle_tune_fp8"] = self._our_fp8
         if self.case.variant in ("g128", "g128_skewed"):  # It has no other layout or scales.
             peers["mslk"] = self._mslk
         return peers

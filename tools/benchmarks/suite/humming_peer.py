@@ -14,9 +14,11 @@ from humming.tune import get_heuristics_config
 
 from . import timing
 from .cases import Case
-from .int4_weights import Int4Weights, random_weights, two_to_a_byte
+from .int4_weights import two_to_a_byte
+from .mxfp4_weights import FourBitWeights, Mxfp4Weights, weights_of
 
 _SWIGLU = {"activation_type": "binary_split", "activation_impl": "a / (1.0f + __expf(-a)) * b"}
+_MXFP4 = {"dtype": "float4e2m1", "group_size": 32, "scale_dtype": "float8e8m0"}
 _COMMON = {"pad_n_to_multiple": 256, "pad_k_to_multiple": 128, "torch_dtype": torch.bfloat16}
 
 
@@ -27,11 +29,12 @@ def _gemm_type(case: Case) -> str:
 
 
 def _empty_layer(case: Case, n: int, k: int, device: str) -> Any:
+    int4 = {"dtype": "int4", "group_size": max(case.groupsize, 0)}
     with torch.device(device):
         return HummingLayer(
             n,
             k,
-            weight_config={"dtype": "int4", "group_size": max(case.groupsize, 0)},
+            weight_config=dict(_MXFP4) if case.has_mxfp4 else int4,
             input_config={"dtype": "float8e4m3"},
             num_experts=case.groups if case.top_k else None,
             **_COMMON,
@@ -53,19 +56,20 @@ def _configs(layer_config: Any, case: Case, dependent: bool) -> dict[str, str]:
 
 
 @lru_cache(2)
-def _loaded_layer(weights: Int4Weights, case: Case) -> tuple[Any, list[Any]]:
+def _loaded_layer(weights: FourBitWeights, case: Case) -> tuple[Any, list[Any]]:
     layer = _empty_layer(case, *weights.shape[1:], "cuda")
-    tensors = {
-        "weight": two_to_a_byte(weights.codes() + 8).view(torch.int32),
-        "weight_scale": weights.scale.mT.bfloat16(),
-    }
+    if isinstance(weights, Mxfp4Weights):
+        nibbles, scale = weights.codes(), weights.exponents.view(torch.float8_e8m0fnu)
+    else:
+        nibbles, scale = weights.codes() + 8, weights.scale.mT.bfloat16()
+    tensors = {"weight": two_to_a_byte(nibbles).view(torch.int32), "weight_scale": scale}
     layer.load_from_tensors({name: t if case.top_k else t[0] for name, t in tensors.items()})
     layer.transform()
     return layer, timing.copies_of(layer.weight.data, layer.weight_scale.data)
 
 
 class Gemm:
-    def __init__(self, weights: Int4Weights, case: Case, dependent: bool) -> None:
+    def __init__(self, weights: FourBitWeights, case: Case, dependent: bool) -> None:
         self.layer, self.copies = _loaded_layer(weights, case._replace(m=0, regime=""))
         self.options: dict[str, Any] = _configs(self.layer.humming_config, case, dependent)
         if _gemm_type(case) == "grouped_masked":
@@ -117,7 +121,7 @@ class Glue:
 
 def _compile_repacking(case: Case) -> None:
     small = case._replace(m=0, n=256, k=256)
-    _loaded_layer(random_weights(case.groups, 256, 256, case.groupsize), small)
+    _loaded_layer(weights_of(case, 256, 256), small)
 
 
 def _compile_scatter(case: Case, dependent: bool) -> None:
@@ -133,7 +137,7 @@ def _compile_swiglu(case: Case, dependent: bool) -> None:
 
 def compile_jobs(case: Case) -> Iterator[tuple[object, Callable[[], object]]]:
     """Jobs that compile what the case will run, without its weights. Equal keys are equal jobs."""
-    yield ("repack", case.groupsize), partial(_compile_repacking, case)
+    yield ("repack", case.groupsize, case.has_mxfp4), partial(_compile_repacking, case)
     shapes = [(2 * case.n, case.k), (case.k, case.n)] if case.op == "moe" else [(case.n, case.k)]
     for n, k in shapes:
         layer = _empty_layer(case, n, k, "meta")

@@ -5,10 +5,12 @@ from functools import cached_property, partial
 
 import torch
 
+from paddle_tune import _core
 from paddle_tune.store.cell import Cell
 
-from . import block_scaled, expert_ops, int4_weights, timing
+from . import block_scaled, expert_ops, timing
 from .cases import Case
+from .mxfp4_weights import weights_of
 from .routing import on_device, routings_of
 from .timing import Contender, Settings
 from .trial import BaseTrial, Peers
@@ -40,11 +42,9 @@ class Trial(BaseTrial):
             self.copies = [block_scaled.random_weights(case.groups, *nk) for nk in self.shapes]
             self.values = [partial(block_scaled.values, copies[0]) for copies in self.copies]
         else:
-            self.int4 = [
-                int4_weights.random_weights(case.groups, *nk, case.groupsize) for nk in self.shapes
-            ]
-            self.copies = [weights.copies for weights in self.int4]
-            self.values = [weights.values for weights in self.int4]
+            self.four_bit = [weights_of(case, *nk) for nk in self.shapes]
+            self.copies = [weights.copies for weights in self.four_bit]
+            self.values = [weights.values for weights in self.four_bit]
         self.x = torch.randn(case.m, case.k, device="cuda", dtype=torch.bfloat16)
         self.topk_weights = (0.5 + torch.rand(case.m, case.top_k, device="cuda")) / case.top_k
         self.out = torch.empty_like(self.x)
@@ -74,12 +74,15 @@ class Trial(BaseTrial):
         return (choices.double() * self.topk_weights[self.tokens][:, :, None]).sum(1)
 
     def ours(self, config: str | None) -> Contender:
-        ids = on_device(self.routings.ids)
+        """It takes no config: its GEMMs look theirs up."""
+        case, ids = self.case, on_device(self.routings.ids)
+        size = _core.moe_workspace_bytes(case.m, case.top_k, case.k, case.n, case.groups)
+        workspace = torch.empty(size, dtype=torch.int8, device="cuda")
 
         def call(copy: int) -> None:
             gate_up, down = (copies[copy % len(copies)] for copies in self.copies)
             operands = self.x, ids[copy % len(ids)], self.topk_weights, gate_up, down, self.out
-            expert_ops.moe(*operands, groupsize=self.case.groupsize, config=config)
+            expert_ops.moe(*operands, groupsize=case.groupsize, workspace=workspace)
 
         def error() -> float:
             return timing.relative_error(self.out[self.tokens][:, self.columns], self._expected)
@@ -100,7 +103,9 @@ class Trial(BaseTrial):
             return timing.relative_error(self._combined(choices), self._expected)
 
         def launched(dependent: bool) -> Contender:
-            gate_up, down = (humming_peer.Gemm(each, self.case, dependent) for each in self.int4)
+            gate_up, down = (
+                humming_peer.Gemm(each, self.case, dependent) for each in self.four_bit
+            )
             glue = humming_peer.Glue(self.case, dependent)
 
             def call(copy: int) -> None:

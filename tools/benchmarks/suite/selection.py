@@ -29,7 +29,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _is_wanted(case: Case, args: argparse.Namespace) -> bool:
-    if args.no_second_set and case.op == "fp8int4" and (case.n, case.k) in cases.SECOND_SET:
+    in_second_set = case.op in ("fp8int4", "fp8fp4") and (case.n, case.k) in cases.SECOND_SET
+    if args.no_second_set and in_second_set:
         return False
     if args.moe_sizes and not case.model:
         return False

@@ -172,6 +172,9 @@ def tables(results: Results) -> str:
         _table("fp8 block", by_variant("fp8_block", cases.GROUPS_AND_ROWS)),
         _table("gather_rows", by_variant("gather_rows", cases.GATHER_VARIANTS)),
         _table("4-bit experts", _by_regime(rows, "fp8int4_grouped", cases.GROUPED_VARIANTS)),
+        _table("MXFP4, layer set", _by_regime(rows, "fp8fp4", ["dense"], cases.LAYER_SET)),
+        _table("MXFP4, second set", _by_regime(rows, "fp8fp4", ["dense"], cases.SECOND_SET)),
+        _table("MXFP4 experts", _by_regime(rows, "fp8fp4_grouped", ["offsets"])),
         _table("MoE layer", _by_regime(rows, "moe", cases.MOE_VARIANTS)),
     ]
     return "\n\n".join(filter(None, sections))

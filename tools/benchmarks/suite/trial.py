@@ -18,6 +18,8 @@ _MODULES = {
     "matmul": "sixteen_bit",
     "gather_rows": "gather",
     "fp8int4_grouped": "fp8int4_grouped",
+    "fp8fp4": "fp8int4",
+    "fp8fp4_grouped": "fp8int4_grouped",
     "moe": "moe",
 }
 
