@@ -132,4 +132,5 @@ class DenseMxfp4Checks:
         out = Output(device, (k, n))
         for config in device.configs(_core.fp8fp4_op(), n, k):
             _core.fp8fp4_gemm(*operands, out.poisoned(), config=config, **device.options())
-            assert (device.wide(out.tensor) == expected).all(), config
+            # Where a promotion keeps high halves, a zero can come out as a float32 denormal.
+            assert (abs(device.wide(out.tensor) - expected) <= 1e-30).all(), config

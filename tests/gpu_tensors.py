@@ -125,8 +125,8 @@ def four_bit_configs(op, n, k, launches=FOUR_BIT_LAUNCHES):
 
 @functools.cache
 def block_scaled_configs(op, n, k):
-    sizes = [16, 32, 64, 96, 128, 192, 256]
-    tiles = {"tile_n": sizes, "tile_m": sizes, "tile_swapped": [0, 1], "tile_boxes": range(5)}
+    sizes = [16, 32, 64, 96, 128, 160, 192, 256]
+    tiles = {"tile_n": sizes, "tile_m": sizes, "tile_swapped": [0, 1], "tile_boxes": range(6)}
     configs = usable_configs(op, n, k, "wgmma", BLOCK_SCALED_LAUNCHES, **tiles)
     assert len(configs) >= 5
     return configs
