@@ -15,6 +15,7 @@ from expert_calls import on_host
 
 from paddle_tune import _core
 from tools.benchmarks.suite import cases, selection, summary
+from tools.benchmarks.suite.blocks import models, tables
 from tools.benchmarks.suite.cases import Case
 from tools.benchmarks.suite.supervisor import Job, Supervisor
 
@@ -175,3 +176,13 @@ def test_the_benchmark_makes_mxfp4_weights_as_the_core_packs_them(monkeypatch):
     assert int4_weights.two_to_a_byte(weights.codes()).numpy().tobytes() == codes.tobytes()
     expected = reference.mxfp4_values(codes, exponents)[1, [0, 17, 47]]
     assert np.array_equal(weights.values(1, torch.tensor([0, 17, 47])), expected)
+
+
+def test_the_blocks_tables_give_times_a_block_and_say_what_is_missing():
+    (step, *_), (small, large, *_) = map(list, map(models.cases_of, ["llama_8b", "mlp"]))
+    rows = [step._asdict() | {"us": {"paddle_tune": 200, "cublas_bf16": 500}}]
+    us = {"paddle_tune_gemms": 10, "paddle_tune": 11}
+    rows += [small._asdict() | {"us": us | {"paddle_tune": 13, "paddle_tune_from_fp8": 12}}]
+    rows += [large._asdict() | {"us": us}]
+    assert "| Llama-3.1-8B | 1 | 50.0 |  |  | 125.0 (2.50) | 1.60 |" in tables.blocks_table(rows)
+    assert "| 1.200 (1.30) | 1.200 (1.20), 1 of 2 rows |" in tables.mlp_table(rows)

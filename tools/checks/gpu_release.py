@@ -65,6 +65,7 @@ def steps(folder: Path) -> dict[str, Step]:
     benchmark += ["fp8int4", "fp8fp4", "fp8_block", "mixed_mm", "matmul", "gather_rows"]
     experts = python(tools / "benchmark.py", "--json", folder / "experts.json", "--op")
     experts += ["fp8int4_grouped", "fp8fp4_grouped", "moe"]
+    blocks = python(tools / "benchmarks/model_blocks.py", "--json", folder / "blocks.json")
     pretune = python("-m", "paddle_tune.pretune", "--model", "qwen3_8b", "--device", "gpu")
     example = python(CHECKOUT / "examples" / "sweep_triton.py")
     return {
@@ -73,6 +74,7 @@ def steps(folder: Path) -> dict[str, Step]:
         "racecheck": Step(racecheck, 2),
         "benchmark": Step([benchmark], SHOWN_LINES),
         "experts": Step([experts], SHOWN_LINES),
+        "blocks": Step([blocks], SHOWN_LINES),
         "overheads": Step([python(tools / "benchmarks/overheads.py")], SHOWN_LINES),
         "pretune": Step([[*pretune, "--output", pretuned]]),
         "verify": Step([python("-m", "paddle_tune", "verify", pretuned, "--model", "qwen3_8b")]),

@@ -90,7 +90,7 @@ class Gemm:
 
 
 class Glue:
-    """What its MoE layer runs before each GEMM. Both steps give e4m3 rows and their scales."""
+    """What its layers run before a GEMM. Each step gives e4m3 rows and their scales."""
 
     def __init__(self, case: Case, dependent: bool) -> None:
         rows, self.dependent = _routed_rows(case), dependent
@@ -107,6 +107,9 @@ class Glue:
             **options,
         )
         return quantised, scales
+
+    def quantise(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return self._quantise(x, outputs=self.x, token_scales=self.x_scale)
 
     def scatter(self, x: torch.Tensor, places: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         return self._quantise(

@@ -23,7 +23,7 @@ from .trial import BaseTrial, Peers, trial_class
 
 
 @contextmanager
-def _step(name: str) -> Iterator[None]:
+def step(name: str) -> Iterator[None]:
     start = time.monotonic()
     yield
     notify(f"{name} took {time.monotonic() - start:.1f} s")
@@ -48,7 +48,7 @@ class Runner:
         for name, compile_kernels in compiling.COMPILERS.items():
             if name in self.peers:
                 self._suspect(name)
-                with _step(f"compiling {name}"), suppress(Exception):
+                with step(f"compiling {name}"), suppress(Exception):
                     compile_kernels(self.job.cases, self.job.compile_jobs)
                 torch.cuda.synchronize()
         self._suspect()
@@ -149,11 +149,11 @@ class Runner:
         if self.job.dependent_only:
             del timing.LAUNCHES["plain"]
         self._compile()
-        with _step("tuning"):
+        with step("tuning"):
             self._tune()
         self.supervisor.send(("ready", None))
         torch.manual_seed(0)
-        with _step("timing"), torch.cuda.stream(torch.cuda.Stream()):
+        with step("timing"), torch.cuda.stream(torch.cuda.Stream()):
             for case in self.job.cases:
                 self.supervisor.send(("row", self._row(case)))
                 # The memory of a graph that is gone stays reserved until this is called.

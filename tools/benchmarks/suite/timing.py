@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import TypeVar
@@ -20,6 +20,7 @@ LONG_CALL_US = 200
 LAUNCHES = {"dependent": True, "plain": False}
 
 Name = TypeVar("Name")
+Result = TypeVar("Result", torch.Tensor, dict[str, torch.Tensor])
 Between = Callable[[], object] | None  # Runs after each call, and counts in its time.
 
 
@@ -30,9 +31,34 @@ class Contender:
     error: Callable[[], float] | None  # Of the output of call(0); None if it has none.
     bound: float = ERROR_BOUND
     outputs: tuple[torch.Tensor, ...] = ()  # They are poisoned before the check.
+    returned: Callable[[], Iterable[torch.Tensor]] | None = None  # By the last call.
 
 
 Settings = dict[str, Contender]  # The ways to call a peer, of which the fastest counts.
+
+
+def returning(
+    call: Callable[[int], Result],
+    copies: int,
+    error: Callable[[Result], float],
+    bound: float = ERROR_BOUND,
+) -> Contender:
+    """For a call that allocates its outputs. Each frees the last one's, and so reuses them."""
+    latest: list[Result] = []
+
+    def run(copy: int) -> None:
+        latest.clear()
+        latest.append(call(copy))
+
+    def returned() -> Iterable[torch.Tensor]:
+        return latest[0].values() if isinstance(latest[0], dict) else latest
+
+    return Contender(run, copies, lambda: error(latest[0]), bound, returned=returned)
+
+
+def _poison(outputs: Iterable[torch.Tensor]) -> None:
+    for output in outputs:
+        output.fill_(math.nan if output.is_floating_point() else -1)
 
 
 def cold_bytes() -> int:
@@ -74,9 +100,12 @@ def workspace() -> torch.Tensor:
 
 def checked_error(contender: Contender) -> float:
     """Calls the contender, which also warms it up. Raises if its error is over its bound."""
-    for output in contender.outputs:
-        output.fill_(math.nan)
+    _poison(contender.outputs)
     contender.call(0)
+    if contender.returned:  # Only a graph's replay can find such outputs poisoned.
+        graph = capture(contender, 1, None)
+        _poison(contender.returned())
+        graph.replay()
     torch.cuda.synchronize()
     error = contender.error() if contender.error else 0.0
     if not error <= contender.bound:

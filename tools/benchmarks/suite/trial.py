@@ -21,6 +21,8 @@ _MODULES = {
     "fp8fp4": "fp8int4",
     "fp8fp4_grouped": "fp8int4_grouped",
     "moe": "moe",
+    "blocks": "blocks.model",
+    "mlp": "blocks.mlp",
 }
 
 
