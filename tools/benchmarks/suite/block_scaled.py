@@ -1,7 +1,7 @@
 """One block-scaled fp8 GEMM, ours or DeepGEMM's, under one routing or several in turn."""
 
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ from paddle_tune import _core
 from paddle_tune.store.cell import Cell
 
 from . import timing
+from .our_ops import ops
 from .timing import Contender, Settings
 
 BLOCK = 128
@@ -106,10 +107,8 @@ class Gemm:
 
     def ours(self, config: str | None) -> Contender:
         layout = self.problem.layout
-        op = getattr(_core, "fp8_gemm" if layout == "dense" else f"fp8_grouped_gemm_{layout}")
-        return self._contender(
-            lambda lhs, rhs, *rest: op(*lhs, *rhs, *rest, config=config, stream=timing.stream())
-        )
+        op = getattr(ops, "fp8_gemm" if layout == "dense" else f"fp8_grouped_gemm_{layout}")
+        return self._contender(partial(op, config=config))
 
     def deepgemm(self) -> Settings:
         import deep_gemm

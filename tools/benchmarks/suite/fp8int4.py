@@ -1,7 +1,7 @@
 """The contenders of the dense fp8 x int4 and fp8 x MXFP4 rows."""
 
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import chain, zip_longest
 from typing import Any
 
@@ -14,6 +14,7 @@ from . import timing
 from .cases import BETWEEN_VARIANTS, Case
 from .int4_weights import Int4Weights
 from .mxfp4_weights import weights_of
+from .our_ops import ops
 from .timing import Contender, Settings
 from .trial import BaseTrial, Peers
 
@@ -50,48 +51,35 @@ class Trial(BaseTrial):
         op = _core.fp8fp4_op() if case.has_mxfp4 else _core.fp8int4_op(case.groupsize, zeros, fast)
         return [Cell(op, _core.bucket(case.m), case.n, case.k)]
 
-    def _contender(
-        self, call: Callable[[int], object], copies: int, sampled: torch.Tensor, exact: bool = False
-    ) -> Contender:
-        def error() -> float:
-            expected = self.x[self.rows].double() @ sampled.double().T
-            return timing.relative_error(self.out[self.rows][:, self.columns], expected)
+    def _error(self, out: torch.Tensor, sampled: torch.Tensor) -> float:
+        expected = self.x[self.rows].double() @ sampled.double().T
+        return timing.relative_error(out[self.rows][:, self.columns], expected)
 
-        bound = timing.ERROR_BOUND if exact else timing.FAST_ERROR_BOUND
-        return Contender(call, copies, error, bound, (self.out,))
-
-    def _our_mxfp4(self, config: str | None) -> Contender:
-        copies = [[stack[0] for stack in copy] for copy in self.weights.copies]
-
-        def call(copy: int) -> None:
-            options = {"x_scale": self.x_scale, "config": config, "stream": timing.stream()}
-            _core.fp8fp4_gemm(self.x, *copies[copy], self.out, **options)
-
-        return self._contender(call, len(copies), self.sampled, exact=True)
+    def _peer(self, call: Callable[[int], object], copies: int, sampled: torch.Tensor) -> Contender:
+        error = partial(self._error, self.out, sampled)
+        return Contender(call, copies, error, timing.FAST_ERROR_BOUND, (self.out,))
 
     def ours(self, config: str | None) -> Contender:
-        if self.case.has_mxfp4:
-            return self._our_mxfp4(config)
-        copies = [(packed[0], scale[0]) for packed, scale in self.weights.copies]
+        copies = [tuple(stack[0] for stack in copy) for copy in self.weights.copies]
         zero_points = _zero_points(self.weights) if self.zeros else None
-        workspace = timing.workspace()
 
-        def call(copy: int) -> None:
-            _core.fp8int4_gemm(
+        def call(copy: int) -> torch.Tensor:
+            if self.case.has_mxfp4:
+                return ops.fp8fp4_gemm(self.x, copies[copy], x_scale=self.x_scale, config=config)
+            return ops.fp8int4_gemm(
                 self.x,
                 *copies[copy],
-                self.out,
                 zero_points=zero_points[copy] if zero_points else None,
                 x_scale=self.x_scale,
                 groupsize=self.case.groupsize,
                 fast_accum=self.fast,
                 config=config,
-                workspace=workspace,
-                stream=timing.stream(),
             )
 
         offsets = self.weights.spread(zero_points[0], self.columns) if zero_points else 0
-        return self._contender(call, len(copies), self.sampled + offsets, exact=not self.fast)
+        error = partial(self._error, sampled=self.sampled + offsets)
+        bound = timing.FAST_ERROR_BOUND if self.fast else timing.ERROR_BOUND
+        return timing.returning(call, len(copies), error, bound)
 
     def _best(self) -> Settings:
         """The fastest at this very M of the tuned config and the leaders there and at the rungs."""
@@ -120,7 +108,7 @@ class Trial(BaseTrial):
                 out=self.out,
             )
 
-        return {"": self._contender(call, len(copies), copies[0][0][self.columns])}
+        return {"": self._peer(call, len(copies), copies[0][0][self.columns])}
 
     def _humming(self) -> Settings:
         from . import humming_peer
@@ -128,7 +116,7 @@ class Trial(BaseTrial):
         def launched(dependent: bool) -> Contender:
             gemm = humming_peer.Gemm(self.weights, self.case, dependent)
             operands = self.x, self.x_scale, self.out
-            return self._contender(lambda i: gemm(i, *operands), len(gemm.copies), self.sampled)
+            return self._peer(lambda i: gemm(i, *operands), len(gemm.copies), self.sampled)
 
         return {name: launched(dependent) for name, dependent in timing.LAUNCHES.items()}
 

@@ -1,7 +1,5 @@
 """The contenders of the rows with one grouped fp8 x int4 or fp8 x MXFP4 GEMM."""
 
-from collections.abc import Callable
-
 import numpy as np
 import torch
 
@@ -11,6 +9,7 @@ from paddle_tune.store.cell import Cell
 from . import block_scaled, expert_ops, timing
 from .cases import Case
 from .mxfp4_weights import weights_of
+from .our_ops import ops
 from .routing import on_device, routings_of
 from .timing import Contender, Settings
 from .trial import BaseTrial, Peers
@@ -58,33 +57,21 @@ class Trial(BaseTrial):
             results.append(out[rows][:, columns])
         return timing.relative_error(torch.cat(results), torch.cat(expected))
 
-    def _contender(
-        self, gemm: Callable[[int, torch.Tensor], object], copies: int, bound: float
-    ) -> Contender:
-        return Contender(
-            lambda copy: gemm(copy, self.routing[copy % len(self.routing)]),
-            max(copies, len(self.routing)),
-            lambda: self._error(self.out),
-            bound,
-            (self.out,),
-        )
-
     def ours(self, config: str | None) -> Contender:
         copies, expected_m = self.weights.copies, self.routings.expected_m
+        options = {"x_scale": self.x_scale, "config": config}
+        int4_options = {"groupsize": self.case.groupsize, **options}
 
-        def gemm(copy: int, routing: torch.Tensor) -> None:
-            expert_ops.grouped_gemm(
-                self.x,
-                self.x_scale,
-                copies[copy % len(copies)],
-                routing,
-                self.out,
-                expected_m=expected_m,
-                groupsize=self.case.groupsize,
-                config=config,
-            )
+        def call(copy: int) -> torch.Tensor:
+            weights, routing = copies[copy % len(copies)], self.routing[copy % len(self.routing)]
+            if self.case.has_mxfp4:
+                return ops.fp8fp4_grouped_gemm(self.x, weights, routing, **options)
+            operands = self.x, *weights, routing
+            if self.x.ndim == 3:
+                return ops.fp8int4_grouped_gemm_masked(*operands, expected_m, **int4_options)
+            return ops.fp8int4_grouped_gemm(*operands, **int4_options)
 
-        return self._contender(gemm, len(copies), timing.ERROR_BOUND)
+        return timing.returning(call, max(len(copies), len(self.routing)), self._error)
 
     def _humming(self) -> Settings:
         from . import humming_peer
@@ -93,10 +80,12 @@ class Trial(BaseTrial):
 
         def launched(dependent: bool) -> Contender:
             gemm = humming_peer.Gemm(self.weights, self.case, dependent)
-            return self._contender(
-                lambda copy, routing: gemm(copy, *operands, routing),
-                len(gemm.copies),
+            return Contender(
+                lambda copy: gemm(copy, *operands, self.routing[copy % len(self.routing)]),
+                max(len(gemm.copies), len(self.routing)),
+                lambda: self._error(self.out),
                 timing.FAST_ERROR_BOUND,
+                (self.out,),
             )
 
         return {name: launched(dependent) for name, dependent in timing.LAUNCHES.items()}

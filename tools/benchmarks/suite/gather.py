@@ -7,6 +7,7 @@ from paddle_tune.store.cell import Cell
 
 from . import timing
 from .cases import Case
+from .our_ops import ops
 from .timing import Contender
 from .trial import BaseTrial, Peers
 
@@ -30,14 +31,12 @@ class Trial(BaseTrial):
         return [Cell(op, _core.bucket(case.m), case.n, case.k)]
 
     def ours(self, config: str | None) -> Contender:
-        def call(copy: int) -> None:
-            index = self.indices[copy]
-            _core.gather_rows(self.x, index, self.out, config=config, stream=timing.stream())
-
-        def differing() -> float:
-            return float((self.out != self.x[self.indices[0]]).sum())
-
-        return Contender(call, COPIES, differing, 0, (self.out,))
+        return timing.returning(
+            lambda copy: ops.gather_rows(self.x, self.indices[copy], config=config),
+            COPIES,
+            lambda out: float((out != self.x[self.indices[0]]).sum()),
+            bound=0,
+        )
 
     def peers(self) -> Peers:
         parts = self.x.chunk(COPIES)

@@ -5,12 +5,12 @@ from functools import cached_property, partial
 
 import torch
 
-from paddle_tune import _core
 from paddle_tune.store.cell import Cell
 
 from . import block_scaled, expert_ops, timing
 from .cases import Case
 from .mxfp4_weights import weights_of
+from .our_ops import ops
 from .routing import on_device, routings_of
 from .timing import Contender, Settings
 from .trial import BaseTrial, Peers
@@ -47,7 +47,6 @@ class Trial(BaseTrial):
             self.values = [weights.values for weights in self.four_bit]
         self.x = torch.randn(case.m, case.k, device="cuda", dtype=torch.bfloat16)
         self.topk_weights = (0.5 + torch.rand(case.m, case.top_k, device="cuda")) / case.top_k
-        self.out = torch.empty_like(self.x)
         self.tokens = timing.sample_of(range(case.m), CHECKED_TOKENS)
         self.columns = timing.sample(case.k)
 
@@ -75,20 +74,17 @@ class Trial(BaseTrial):
 
     def ours(self, config: str | None) -> Contender:
         """It takes no config: its GEMMs look theirs up."""
-        case, ids = self.case, on_device(self.routings.ids)
-        size = _core.moe_workspace_bytes(case.m, case.top_k, case.k, case.n, case.groups)
-        workspace = torch.empty(size, dtype=torch.int8, device="cuda")
+        ids, groupsize = on_device(self.routings.ids), self.case.groupsize
 
-        def call(copy: int) -> None:
+        def call(copy: int) -> torch.Tensor:
             gate_up, down = (copies[copy % len(copies)] for copies in self.copies)
-            operands = self.x, ids[copy % len(ids)], self.topk_weights, gate_up, down, self.out
-            expert_ops.moe(*operands, groupsize=case.groupsize, workspace=workspace)
+            routing = ids[copy % len(ids)], self.topk_weights
+            return ops.moe(self.x, *routing, gate_up, down, groupsize=groupsize)
 
-        def error() -> float:
-            return timing.relative_error(self.out[self.tokens][:, self.columns], self._expected)
+        def error(out: torch.Tensor) -> float:
+            return timing.relative_error(out[self.tokens][:, self.columns], self._expected)
 
-        turns = max(len(ids), *map(len, self.copies))
-        return Contender(call, turns, error, ERROR_BOUND, (self.out,))
+        return timing.returning(call, max(len(ids), *map(len, self.copies)), error, ERROR_BOUND)
 
     def _humming(self) -> Settings:
         """Its layer has no sort and no combine, so those are done here, outside the timing."""

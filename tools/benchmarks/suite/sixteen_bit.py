@@ -10,6 +10,7 @@ from paddle_tune.store.cell import Cell
 
 from . import timing
 from .cases import Case
+from .our_ops import ops
 from .timing import Contender, Settings
 from .trial import BaseTrial, Peers
 
@@ -45,9 +46,9 @@ class Trial(BaseTrial):
     def _copies(self, dtype: torch.dtype) -> list[Any]:
         return _weights(self.case.n, self.case.k, _is_transposed(self.case), dtype)
 
-    def _error(self, b: torch.Tensor, scale: Any = 1.0) -> float:
+    def _error(self, out: torch.Tensor, b: torch.Tensor, scale: Any = 1.0) -> float:
         expected = self.a[self.rows].double() @ b[:, self.columns].double() * scale
-        return timing.relative_error(self.out[self.rows][:, self.columns], expected)
+        return timing.relative_error(out[self.rows][:, self.columns], expected)
 
     def ours(self, config: str | None) -> Contender:
         return self._mixed_mm(config) if self.case.op == "mixed_mm" else self._matmul(config)
@@ -55,31 +56,26 @@ class Trial(BaseTrial):
     def _mixed_mm(self, config: str | None) -> Contender:
         copies = self._copies(torch.int8)
         scale = (0.01 + 0.02 * torch.rand(self.case.n, device="cuda")).bfloat16()
-
-        def call(copy: int) -> None:
-            _core.mixed_mm(
-                self.a, copies[copy], self.out, scale=scale, config=config, stream=timing.stream()
-            )
-
-        error = partial(self._error, copies[0], scale[self.columns])
-        return Contender(call, len(copies), error, outputs=(self.out,))
+        return timing.returning(
+            lambda copy: ops.mixed_mm(self.a, copies[copy], scale, config=config),
+            len(copies),
+            partial(self._error, b=copies[0], scale=scale[self.columns]),
+        )
 
     def _matmul(self, config: str | None) -> Contender:
         copies = self._copies(torch.bfloat16)
-        workspace = torch.empty(32 << 20, dtype=torch.int8, device="cuda")
-
-        def call(copy: int) -> None:
-            options: dict[str, Any] = {"config": config, "workspace": workspace}
-            _core.matmul(self.a, copies[copy], self.out, stream=timing.stream(), **options)
-
-        return Contender(call, len(copies), lambda: self._error(copies[0]), outputs=(self.out,))
+        return timing.returning(
+            lambda copy: ops.matmul(self.a, copies[copy], config=config),
+            len(copies),
+            partial(self._error, b=copies[0]),
+        )
 
     def _cublas(self) -> Settings:
         copies = self._copies(torch.bfloat16)
         cublas = Contender(
             lambda copy: torch.mm(self.a, copies[copy], out=self.out),
             len(copies),
-            lambda: self._error(copies[0]),
+            lambda: self._error(self.out, copies[0]),
             timing.FAST_ERROR_BOUND,
             (self.out,),
         )
