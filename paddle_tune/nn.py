@@ -1,40 +1,67 @@
 """Paddle layers over the ops."""
 
-from typing import Any
+import weakref
+from functools import partial
+from typing import Any, ClassVar
 
 import numpy as np
 
-from paddle_tune import _core, ops
-from paddle_tune.ops._framework import checked
+from paddle_tune import ops
+from paddle_tune.checkpoint.tensors import Array
+from paddle_tune.frontend.layers import LinearLayer, MoeLayer, PackedLayer
+from paddle_tune.frontend.layers.state import as_dtype, check_stored
 from paddle_tune.ops._paddle import Tensor, paddle
 from paddle_tune.ops._shared import shared
 
-__all__ = ["W4A8Linear"]
+__all__ = ["W4A8Linear", "W4A8MoE"]
+
+_GUARDED = ("layout_version", "settings")
+_BITS = {"bfloat16": np.int16, "float8_e4m3fn": np.int8}
 
 
-class W4A8Linear(paddle.nn.Layer):  # type: ignore[misc]
-    """A linear layer for inference, with int4 weights and activations cast to fp8 per token.
+class _PaddleLayer(PackedLayer, paddle.nn.Layer):  # type: ignore[misc]
+    _library = paddle
+    _ops: ClassVar[Any] = ops
+    _shared = shared
 
-    Make one with `from_linear`, or with this constructor and then `set_state_dict`. The output
-    has the input's dtype; for float32 it has bfloat16's precision.
+    def _register(self, name: str, array: Array | None, *, stored: bool = True) -> None:
+        self.register_buffer(name, None if array is None else _tensor(array), persistable=stored)
+        self._guard()
+
+    @staticmethod
+    def _array(tensor: Tensor) -> Array:
+        return np.asarray(tensor.numpy())
+
+    @staticmethod
+    def _cast(tensor: Tensor, dtype: str) -> Tensor:
+        return tensor.astype(dtype)
+
+    def _apply(self, func: Any, device: Any, dtype: Any, *rest: Any, **keywords: Any) -> None:
+        # Layer.to(dtype=...) would cast the packed weights too. Only a move applies to this layer.
+        if device is not None:
+            super()._apply(func, device, None, *rest, **keywords)
+            self._guard()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._guard()
+
+    def _guard(self) -> None:
+        # A parent's set_state_dict calls no method of a sublayer, only each tensor's set_value.
+        for name, tensor in self.named_buffers():
+            if name in _GUARDED:
+                tensor.set_value = partial(check_stored, name, self._version(), self._settings)
+            elif shared.dtype_of(tensor) in _BITS:
+                tensor.set_value = partial(_set_bits, weakref.ref(tensor))
+
+
+class W4A8Linear(LinearLayer, _PaddleLayer):
+    """A linear layer for inference, with int4 or MXFP4 weights and activations cast to fp8.
+
+    Make one with `from_linear`, `from_checkpoint` or `from_state_dict`, or with this constructor
+    and then `set_state_dict`. The output has the input's dtype; for float32 it has bfloat16's
+    precision. Never slice `weight`: its shape is not its order in memory.
     """
-
-    def __init__(
-        self, in_features: int, out_features: int, *, groupsize: int = -1, bias: bool = True
-    ) -> None:
-        super().__init__()
-        k = self.in_features = checked.integer("in_features", in_features)
-        n = self.out_features = checked.integer("out_features", out_features)
-        self.groupsize = checked.integer("groupsize", groupsize)
-        if reason := _core.why_unsupported(_core.fp8int4_op(groupsize), n, k):
-            raise ValueError(f"no W4A8Linear goes from {k} to {n} features: {reason}")
-        # The version comes first, so that a layer refuses a state dict before it loads any of it.
-        self.register_buffer("layout_version", paddle.to_tensor([_core.LAYOUT_VERSION], "int32"))
-        self._guard_layout_version()
-        self.register_buffer("weight", paddle.to_tensor(np.zeros((n // 2, k), np.int8)))
-        scale_shape = [-(-k // groupsize), n] if groupsize > 0 else [n]
-        self.register_buffer("scale", paddle.zeros(scale_shape, "float16"))
-        self.register_buffer("bias", paddle.zeros([n], "float32") if bias else None)
 
     @classmethod
     def from_linear(cls, linear: Any, groupsize: int = -1) -> "W4A8Linear":
@@ -48,44 +75,33 @@ class W4A8Linear(paddle.nn.Layer):  # type: ignore[misc]
             layer.bias = linear.bias.detach().astype("float32").clone()
         return layer
 
-    def forward(self, x: Tensor) -> Tensor:
-        x_fp8, x_scale = ops.quantize_fp8(x)
-        out = ops.fp8int4_gemm(
-            x_fp8,
-            self.weight,
-            self.scale,
-            bias=self.bias,
-            x_scale=x_scale,
-            groupsize=self.groupsize,
-            out_dtype="float16" if x.dtype == paddle.float16 else "bfloat16",
-        )
-        return out.astype("float32") if x.dtype == paddle.float32 else out
-
-    def extra_repr(self) -> str:
-        return (
-            f"in_features={self.in_features}, out_features={self.out_features}, "
-            f"groupsize={self.groupsize}, bias={self.bias is not None}"
-        )
-
-    def _apply(self, func: Any, device: Any, dtype: Any, *rest: Any, **keywords: Any) -> None:
-        # Layer.to(dtype=...) would cast the packed weights too. Only a move applies to this layer.
-        if device is not None:
-            super()._apply(func, device, None, *rest, **keywords)
-            self._guard_layout_version()
-
     def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_settings" not in state:  # Release 0.1 pickled it.
+            sizes = {name: state[name] for name in ("in_features", "out_features", "groupsize")}
+            buffers = state["_buffers"]
+            self._settings = self._checked(**sizes, bias=buffers["bias"] is not None)
+            for name in *_GUARDED, *self._slots():
+                buffers.setdefault(name, None)
         super().__setstate__(state)
-        self._guard_layout_version()
-
-    def _guard_layout_version(self) -> None:
-        # A parent's set_state_dict calls no method of a sublayer, only each tensor's set_value.
-        self.layout_version.set_value = _refuse_other_layout
 
 
-def _refuse_other_layout(stored: Any) -> None:
-    version = int(np.asarray(stored).item())
-    if version != _core.LAYOUT_VERSION:
-        raise ValueError(
-            f"the state dict's weights are packed in layout {version}, and this paddle_tune reads "
-            f"layout {_core.LAYOUT_VERSION}; upgrade it, or convert the original model again"
-        )
+class W4A8MoE(MoeLayer, _PaddleLayer):
+    """`ops.moe` as a layer, called with x [T,H], topk_ids [T,k] and topk_weights [T,k].
+
+    Make one with `from_checkpoint` or `from_state_dict`, or with this constructor and then
+    `set_state_dict`. It holds the experts from `first_expert` on, and other ids add nothing. The
+    output has the input's dtype; for float32 it has bfloat16's precision.
+    """
+
+
+def _tensor(array: Array) -> Tensor:
+    dtype = array.dtype.name
+    if dtype not in _BITS:
+        return paddle.to_tensor(array)
+    return paddle.to_tensor(array.view(_BITS[dtype])).view(dtype)
+
+
+def _set_bits(target: Any, value: Any) -> None:
+    """`paddle.load` gives float8 as int8, which Paddle's own set_value refuses."""
+    array = as_dtype(np.asarray(value), shared.dtype_of(target()))
+    paddle.Tensor.set_value(target(), _tensor(array))

@@ -23,7 +23,8 @@ _EXPERTS = "(weight, scale), (weight, scale, zero_points) or what pack_mxfp4 ret
 
 
 def checked_activation(activation: Swiglu) -> Swiglu:
-    if not isinstance(activation, Swiglu):
+    # Paddle's to_static hands on a named tuple as a plain one.
+    if not isinstance(activation, tuple | list) or len(activation) != len(PLAIN_SWIGLU):
         raise wrong_type("activation", activation, "an ops.Swiglu(alpha, limit, up_offset)")
     return activation
 

@@ -175,7 +175,7 @@ def test_the_bits_of_a_plain_eager_call(rng, tmp_path, name, run, strides):
     )
 
 
-@pytest.mark.parametrize("name", [name for name in OPS if name != "moe"])
+@pytest.mark.parametrize("name", OPS)
 def test_translated_bytecode_gives_those_bits(rng, name):
     test_the_bits_of_a_plain_eager_call(rng, None, name, translated, strides=False)
 

@@ -1,0 +1,178 @@
+"""Checkpoints through both layers, whole and sharded, against float64."""
+
+from functools import partial
+
+import checkpoint_files as files
+import numpy as np
+import pytest
+import reference
+from command_line import ROOT
+from paddle_tensors import array, paddle, tensors
+from reference import ERROR_BOUND, relative_error
+
+from paddle_tune.nn import W4A8Linear, W4A8MoE
+
+SAMPLES = ROOT.parent / "shared" / "checkpoints"
+FOLDERS = ("awq", "ct-asymmetric", "ct-mxfp4", "ct-packed", "ct-unpacked", "gptq", "modelopt")
+NAME, PREFIX = "model.layers.0.mlp.down_proj", "model.layers.0.mlp"
+EXPERTS, HIDDEN, INTERMEDIATE = 4, 128, 256
+ONE_ROUNDING = 2e-2  # A bfloat16 intermediate may round to the next fp8 value.
+
+
+def as_fp8(x, groupsize=-1):
+    return reference.dequantize_fp8(*reference.quantize_fp8(x, groupsize))
+
+
+def hadamard(x, size):
+    signs = [[(-1) ** (i & j).bit_count() for j in range(size)] for i in range(size)]
+    return (x.reshape(-1, size) @ np.array(signs)).reshape(x.shape)
+
+
+def output(layer, *inputs):
+    return array(layer(*tensors(*inputs))).astype(np.float64)
+
+
+@pytest.mark.skipif(not SAMPLES.is_dir(), reason="the samples are not here")
+@pytest.mark.parametrize("folder", FOLDERS)
+@pytest.mark.parametrize(("split", "tp"), [("n", 1), ("n", 3), ("k", 2), ("k", 3)])
+def test_a_published_sample(folder, split, tp):
+    stored = np.load(SAMPLES / folder / "expected.npz")
+    names = [name for name in stored if name != "x"]
+    x, expected = stored["x"], np.concatenate([stored[name] for name in names], axis=1)
+    read = partial(W4A8Linear.from_checkpoint, SAMPLES / folder, names, tp=tp, split=split)
+    if split == "n":
+        halves = [np.split(output(read(rank=rank), x), 2, axis=1) for rank in range(tp)]
+        out = np.concatenate(np.concatenate(halves, axis=2), axis=1)
+        assert relative_error(out, expected) < ERROR_BOUND["bfloat16"]
+        return
+    # A rank scales its own part of x. One value at a time is exact, and gives the weights back.
+    identity = np.eye(x.shape[1] // tp, dtype=np.float16)
+    w = np.concatenate([output(read(rank=rank), identity) for rank in range(tp)])
+    assert relative_error(x @ w, expected) < ERROR_BOUND["float16"]
+
+
+@pytest.mark.parametrize("static", [False, True])
+def test_smoothing_a_static_scale_and_a_bias_on_each_rank(rng, tmp_path, static):
+    stored, weights, settings = files.layers(files.modelopt, rng, {NAME: (32, 256)})
+    smoothing, bias = rng.uniform(0.2, 3, 256).astype(np.float32), rng.normal(size=32)
+    stored |= {f"{NAME}.pre_quant_scale": smoothing, f"{NAME}.bias": bias.astype(np.float32)}
+    files.save(tmp_path, stored, settings)
+    x = rng.standard_normal((2, 3, 256), np.float32)
+    assert (np.abs(x * smoothing) > files.X_ABSMAX).any()
+    for rank, part in enumerate([slice(128), slice(128, 256)]):
+        options = {"tp": 2, "rank": rank, "split": "k", "static_x_scale": static}
+        layer = W4A8Linear.from_checkpoint(tmp_path, NAME, **options)
+        seen, scale = (x * smoothing)[..., part], np.float32(files.X_ABSMAX / 448)
+        if static:
+            seen = (seen / scale).clip(-448, 448).astype(reference.E4M3).astype(float) * scale
+        expected = (seen if static else as_fp8(seen)) @ weights[NAME][:, part].T + bias * (1 - rank)
+        assert relative_error(output(layer, x[..., part]), expected) < ERROR_BOUND["bfloat16"]
+        assert layer(paddle.zeros([0, 128])).shape == [0, 32]
+        with pytest.raises(ValueError, match="must be .* K=128"):
+            layer(paddle.zeros([3, 1]))
+
+
+def test_a_linear_layer_rotates_x(rng, tmp_path):
+    name = f"{PREFIX}.experts.0.down_proj"
+    stored, weights, settings = files.layers(files.ernie, rng, {name: (128, 256)})
+    layer = W4A8Linear.from_checkpoint(files.save(tmp_path, stored, settings), name)
+    x = rng.standard_normal((5, 256), np.float32)
+    expected = as_fp8(hadamard(x, 32)) @ weights[name].T
+    assert relative_error(output(layer, x), expected) < ERROR_BOUND["bfloat16"]
+    assert layer(paddle.zeros([0, 256])).shape == [0, 128]
+
+
+@pytest.mark.parametrize(
+    ("writer", "options", "said"),
+    [(files.fp8_block, {}, "block-scaled fp8"), (files.awq, {"static_x_scale": True}, "no activ")],
+)
+def test_what_a_linear_layer_refuses_by_name(rng, tmp_path, writer, options, said):
+    stored, _, settings = files.layers(writer, rng, {NAME: (32, 128)})
+    with pytest.raises(ValueError, match=f"{NAME}.*{said}"):
+        W4A8Linear.from_checkpoint(files.save(tmp_path, stored, settings), NAME, **options)
+
+
+def test_exponents_too_far_apart_are_refused_by_name_or_rounded(rng, tmp_path):
+    stored, weights, settings = files.layers(files.mxfp4, rng, {NAME: (32, 128)})
+    stored[f"{NAME}.weight_scale"][3, 0], weights[NAME][3, :32] = 60, 0
+    files.save(tmp_path, stored, settings)
+    with pytest.raises(ValueError, match=f"{NAME}.*channel 3.*round_small_groups"):
+        W4A8Linear.from_checkpoint(tmp_path, NAME)
+    layer = W4A8Linear.from_checkpoint(tmp_path, NAME, round_small_groups=True)
+    assert relative_error(output(layer, np.eye(128, dtype=np.float16)), weights[NAME].T) < 1e-3
+
+
+WRITERS = {
+    "bfloat16 scales": files.compressed_tensors,
+    "zero points": files.awq,
+    "smoothed": files.modelopt,
+    "rotated": files.ernie,
+    "mxfp4": files.mxfp4,
+    "fp8": files.fp8_block,
+}
+
+
+@pytest.mark.parametrize(("tp", "ep"), [(1, 1), (2, 2)])
+@pytest.mark.parametrize("kind", WRITERS)
+def test_a_rank_of_experts_takes_the_models_ids(rng, tmp_path, kind, tp, ep):
+    def name(expert, role):
+        return f"{PREFIX}.experts.{expert}.{role}_proj"
+
+    sizes = dict.fromkeys(["gate", "up"], (INTERMEDIATE, HIDDEN)) | {"down": (HIDDEN, INTERMEDIATE)}
+    shapes = {name(it, role): sizes[role] for it in range(EXPERTS) for role in sizes}
+    stored, w, settings = files.layers(WRITERS[kind], rng, shapes)
+    smoothing = np.ones((EXPERTS, INTERMEDIATE), np.float32)
+    if kind == "smoothed":
+        smoothing[:] = rng.uniform(0.2, 3, smoothing.shape)
+        stored |= {f"{name(it, 'down')}.pre_quant_scale": smoothing[it] for it in range(EXPERTS)}
+    files.save(tmp_path, stored, settings)
+    x = rng.standard_normal((9, HIDDEN), np.float32).astype(reference.BFLOAT16)
+    ids, weights = rng.integers(-1, EXPERTS + 1, (9, 3)), rng.random((9, 3), np.float32)
+    groupsize = 128 if kind == "fp8" else -1
+
+    for rank in range(tp * ep):
+        expected, part = np.zeros(x.shape), np.split(np.arange(INTERMEDIATE), tp)[rank % tp]
+        for expert in np.split(np.arange(EXPERTS), ep)[rank // tp]:
+            gate_up = np.concatenate([w[name(expert, role)][part] for role in ("gate", "up")])
+            middle = reference.swiglu((as_fp8(x, groupsize) @ gate_up.T).astype(x.dtype))
+            middle *= smoothing[expert, part]
+            middle = as_fp8(hadamard(middle, 32) if kind == "rotated" else middle, groupsize)
+            share = (weights * (ids == expert)).sum(axis=1, keepdims=True)
+            expected += share * (middle @ w[name(expert, "down")][:, part].T)
+        layer = W4A8MoE.from_checkpoint(tmp_path, PREFIX, tp=tp, ep=ep, rank=rank)
+        assert relative_error(output(layer, x, ids, weights), expected) < ONE_ROUNDING
+        assert layer(*tensors(x[:0], ids[:0], weights[:0])).shape == [0, HIDDEN]
+        assert not output(layer, x, np.full_like(ids, -1), weights).any()
+
+
+def test_gpt_oss_as_published_matches_its_own_experts(rng, tmp_path):
+    transformers, torch = pytest.importorskip("transformers"), pytest.importorskip("torch")
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+    from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
+
+    hidden, inner, tokens = 96, 192, 24
+    sizes = {"hidden_size": hidden, "intermediate_size": inner, "num_local_experts": EXPERTS}
+    config = transformers.GptOssConfig(**sizes, experts_implementation="eager")
+    theirs, stored = GptOssExperts(config), {}
+    for gemm, n, k in (
+        ("gate_up_proj", 2 * inner, hidden),
+        ("down_proj", hidden, inner),
+    ):
+        codes, exponents = reference.random_mxfp4(rng, EXPERTS, n, k, exponents=(121, 126))
+        blocks = codes.reshape(EXPERTS, n, -1, 16)
+        bias = (2 * rng.standard_normal((EXPERTS, n))).astype(reference.BFLOAT16)
+        own = {"blocks": blocks, "scales": exponents, "bias": bias}
+        stored |= {f"{PREFIX}.experts.{gemm}_{part}": it for part, it in own.items()}
+        packed = torch.from_numpy(blocks), torch.from_numpy(exponents)
+        getattr(theirs, gemm).data = convert_moe_packed_tensors(*packed, dtype=torch.float32)
+        getattr(theirs, f"{gemm}_bias").data = torch.from_numpy(bias.astype(np.float32))
+    files.save(tmp_path, stored, {"quant_method": "mxfp4"}, **config.to_dict())
+
+    x = rng.standard_normal((tokens, hidden), np.float32)
+    ids = rng.permuted(np.tile(np.arange(EXPERTS), (tokens, 1)), axis=1)[:, :2].copy()
+    weights = rng.random((tokens, 2), np.float32)
+    expected = theirs(*map(torch.from_numpy, (x, ids, weights))).detach().numpy()
+    for tp, ep in (1, 1), (2, 2):
+        read = partial(W4A8MoE.from_checkpoint, tmp_path, PREFIX, tp=tp, ep=ep)
+        out = sum(output(read(rank=rank), x, ids, weights) for rank in range(tp * ep))
+        assert relative_error(out, expected) < 0.06  # Two roundings to fp8, of 2.7% each.

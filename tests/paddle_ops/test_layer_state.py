@@ -1,0 +1,150 @@
+"""Every kind of layer through its state dict, to_static and a saved program."""
+
+import copy
+import pickle
+from functools import partial
+
+import numpy as np
+import pytest
+import reference
+from command_line import ROOT
+from paddle_tensors import array, paddle, same_bits, tensors
+
+from paddle_tune import ops
+from paddle_tune.nn import W4A8Linear, W4A8MoE
+
+SAMPLES = ROOT / "tests" / "samples"
+HIDDEN = 64
+linear, moe = partial(W4A8Linear, HIDDEN, 32), partial(W4A8MoE, 2, HIDDEN, 32)
+KINDS = {
+    "linear": partial(linear, groupsize=32),
+    "linear_zero_points": partial(linear, groupsize=32, zero_points=True, scale_dtype="bfloat16"),
+    "linear_static": partial(
+        linear, scale_dtype="float32", static_x_scale=True, pre_quant_scale=True, bias=False
+    ),
+    "linear_mxfp4": partial(linear, weight_format="mxfp4", hadamard_block_size=16),
+    "moe": partial(moe, groupsize=32, zero_points=True, first_expert=1),
+    "moe_fp8": partial(moe, weight_format="fp8_block"),
+    "moe_mxfp4": partial(moe, weight_format="mxfp4", bias=True, activation=ops.Swiglu(1.702, 7, 1)),
+    "moe_rotated": partial(moe, pre_quant_scale=True, hadamard_block_size=16),
+}
+every_kind = pytest.mark.parametrize("kind", KINDS)
+
+
+def filled(rng, kind):
+    empty = KINDS[kind]()
+    arrays = empty.state_arrays()
+    for name, it in arrays.items():
+        if name.endswith("table_offsets"):
+            it[:] = 8 * rng.integers(6, 10, it.shape)
+        elif it.dtype == np.int8:
+            it[:] = reference.random_bytes(rng, it.shape, "int8")
+        elif name not in ("layout_version", "settings"):
+            it[:] = rng.uniform(0.02, 0.1, it.shape)
+    return type(empty).from_state_dict(arrays)
+
+
+def inputs_for(rng, kind, tokens=5):
+    x = rng.standard_normal((tokens, HIDDEN), np.float32)
+    routing = rng.integers(-1, 4, (tokens, 2)), rng.random((tokens, 2), np.float32)
+    return tensors(x, *routing * kind.startswith("moe"))
+
+
+@every_kind
+def test_a_state_dict_round_trips(rng, tmp_path, kind):
+    layer, inputs, path = filled(rng, kind), inputs_for(rng, kind), str(tmp_path / "state")
+    expected = layer(*inputs)
+    assert np.isfinite(array(expected)).all() and array(expected).any()
+    paddle.save(paddle.nn.LayerList([layer]).state_dict(), path)
+    model = paddle.nn.LayerList([KINDS[kind]()])
+    assert model.set_state_dict(paddle.load(path)) == ([], [])
+    model.to(dtype="float16")
+    direct = KINDS[kind]()
+    direct.set_state_dict(layer.state_dict())
+    others = type(layer).from_state_dict(layer.state_dict()), copy.deepcopy(layer)
+    for restored in model[0], direct, *others:
+        assert same_bits(restored(*inputs), expected)
+
+
+@every_kind
+def test_a_stored_state_dict_gives_its_stored_output(kind):
+    stored = np.load(SAMPLES / "layers_v2.npz")
+    own = {name.partition(".")[2]: stored[name] for name in stored if name.startswith(f"{kind}.")}
+    inputs, expected = inputs_for(np.random.default_rng(0), kind), own.pop("output")
+    layer = KINDS[kind]()
+    assert layer.set_state_dict(own) == ([], [])
+    for restored in layer, type(layer).from_state_dict(own):
+        assert reference.relative_error(array(restored(*inputs)), expected) < 3e-3
+
+
+def test_a_layer_that_release_0_1_pickled():
+    layer, x, expected = pickle.loads((SAMPLES / "w4a8_linear_v1.pickle").read_bytes())
+    assert reference.relative_error(array(layer(*tensors(x))), expected) < 3e-3
+    assert list(layer.state_dict()) == ["layout_version", "weight", "scale", "bias"]
+
+
+@pytest.mark.parametrize(
+    ("saved", "make", "said"),
+    [
+        ("linear_zero_points", KINDS["linear"], "layout 2.*from_state_dict"),
+        ("linear", KINDS["linear_zero_points"], "layout 1.*from_state_dict"),
+        ("linear_mxfp4", partial(linear, weight_format="mxfp4"), "hadamard_block_size=16.* 0"),
+        ("moe", partial(moe, groupsize=32, zero_points=True), "first_expert=1.* 0"),
+        ("moe_mxfp4", partial(moe, weight_format="mxfp4", bias=True), "activation"),
+    ],
+)
+def test_another_layers_state_is_refused_before_anything_loads(rng, saved, make, said):
+    state, model = paddle.nn.LayerList([filled(rng, saved)]).state_dict(), paddle.nn.LayerList()
+    model.append(copy.deepcopy(make()))
+    with pytest.raises(ValueError, match=said):
+        model.set_state_dict(state)
+    assert not any(it.any() for name, it in model[0].state_arrays().items() if "weight" in name)
+
+
+@pytest.mark.parametrize(
+    ("change", "said"),
+    [
+        ({"layout_version": np.int32([3])}, "layout 3.*upgrade"),
+        ({"settings": np.zeros(512, np.uint8)}, "damaged"),
+        ({"down_scale": np.zeros((2, 64), np.float16)}, r"down_scale is float16 \[2, 64\]"),
+        ({"down_zero_points": np.zeros((2, 1, 64), np.int8)}, "int8.*must be float16"),
+        (linear(scale_dtype="float32").state_arrays(), "not that of a W4A8MoE"),
+    ],
+)
+def test_a_bad_state_dict(change, said):
+    with pytest.raises(ValueError, match=said):
+        W4A8MoE.from_state_dict(KINDS["moe"]().state_arrays() | change)
+
+
+@pytest.mark.parametrize(
+    ("make", "said"),
+    [
+        (partial(linear, zero_points=True), "groupsize"),
+        (partial(linear, weight_format="fp8_block"), "int4 or mxfp4"),
+        (partial(linear, weight_format="mxfp4", groupsize=64), "no groupsize"),
+        (partial(linear, hadamard_block_size=24), "power of two"),
+        (partial(moe, hadamard_block_size=64), "does not divide"),
+        (partial(moe, weight_format="fp8_block", bias=True), "no bias"),
+        (partial(moe, first_expert=-1), "first_expert is -1"),
+        (partial(W4A8MoE, 2, 64, 24), "I=24"),
+    ],
+)
+def test_bad_arguments(make, said):
+    with pytest.raises(ValueError, match=said):
+        make()
+
+
+@every_kind
+def test_translated_and_saved_for_any_count_of_tokens(rng, tmp_path, kind):
+    from paddle.jit.sot.utils import min_graph_size_guard, strict_mode_guard
+
+    layer, inputs = filled(rng, kind), inputs_for(rng, kind)
+    with min_graph_size_guard(0), strict_mode_guard(True):
+        translated = paddle.jit.to_static(copy.deepcopy(layer), full_graph=False, backend=None)
+        assert same_bits(translated(*inputs), layer(*inputs))
+    specs = [paddle.static.InputSpec([None, it.shape[1]], it.dtype) for it in inputs]
+    paddle.jit.save(copy.deepcopy(layer), str(tmp_path / "model"), specs)
+    loaded = paddle.jit.load(str(tmp_path / "model"))
+    for tokens in 0, 1, 7:
+        inputs = inputs_for(rng, kind, tokens)
+        assert same_bits(loaded(*inputs), layer(*inputs))
