@@ -3,8 +3,8 @@
 //
 //   scatter -> gate_up GEMM -> SwiGLU and quantise -> down GEMM -> combine
 //
-// On a GPU the launches must follow one another in this order on one stream, since later ones read
-// `rows` and `ends` before they wait for the kernel just before them.
+// On a GPU the launches must follow one another in this order on one stream, since combine reads
+// `rows` before it waits for the kernel just before it.
 #pragma once
 
 #include <cstdint>

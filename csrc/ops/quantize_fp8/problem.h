@@ -22,12 +22,19 @@ struct Swiglu {
   float alpha = 1, limit = INFINITY, up_offset = 0;
 
   PADDLE_TUNE_HOST_DEVICE float operator()(float gate, float up) const {
-    // Comparisons, since fmin would hide a NaN.
+    // Not fmin, which would hide a NaN.
+#ifdef __CUDA_ARCH__
+    float sigmoid;
+    asm("min.NaN.f32 %0, %0, %2; min.NaN.f32 %1, %1, %2; max.NaN.f32 %1, %1, %3;"
+        : "+&f"(gate), "+&f"(up)
+        : "f"(limit), "f"(-limit));
+    asm("ex2.approx.ftz.f32 %0, %1; add.f32 %0, %0, 1.0; rcp.approx.ftz.f32 %0, %0;"
+        : "=f"(sigmoid)
+        : "f"(gate * (-alpha * static_cast<float>(M_LOG2E))));
+    return gate * sigmoid * (up + up_offset);
+#else
     gate = gate > limit ? limit : gate;
     up = up > limit ? limit : up < -limit ? -limit : up;
-#ifdef __CUDA_ARCH__
-    return __fdividef(gate, 1 + __expf(-alpha * gate)) * (up + up_offset);
-#else
     return gate / (1 + std::exp(-alpha * gate)) * (up + up_offset);
 #endif
   }
@@ -43,8 +50,7 @@ struct Args {
   float* scales = nullptr;         // [M] or [M,ceil(K/128)]
   bool swiglu = false;             // x is then [M,2K], gates first, and goes through `activation`.
   Swiglu activation;
-  // Unless null, the rows from this many on are skipped. A GPU reads it before the previous kernel
-  // ends, so an earlier one must have written it.
+  // Unless null, the rows from this many on need not be quantised.
   const int32_t* real_rows = nullptr;
 };
 

@@ -82,7 +82,7 @@ void run_on_gpu(const Combine& combine, const DeviceInfo& device, Stream stream)
   const bool has_few = combine.top_k <= 2;
   const int cta_values = (has_few ? 4 : 1) * kThreads * kPieceValues;
   const Params p{combine, static_cast<unsigned>(ceil_div(combine.hidden, cta_values))};
-  const auto kernel = has_few ? combine_kernel<2, 4> : combine_kernel<8, 1>;
+  const auto kernel = has_few ? combine_kernel<1, 4> : combine_kernel<8, 1>;
   cuda::launch_kernel(reinterpret_cast<void*>(kernel), &p,
                       {int64_t{combine.tokens} * p.token_ctas, kThreads}, device, stream);
 }

@@ -4,6 +4,7 @@
 // With few choices, the CTA that quantises a token counts for it too, a warp a choice, and further
 // CTAs count each expert's end: one launch in all. With many, a CTA an expert sorts them first.
 #include <algorithm>
+#include <type_traits>
 
 #include "cuda/launch.h"
 #include "ops/moe/steps.h"
@@ -15,14 +16,19 @@ namespace {
 using quantize_fp8::kMostRowThreads;
 using quantize_fp8::kPieceValues;
 
-constexpr int kFewChoices = 1024;
 constexpr int kCountingThreads = 256, kSortThreads = 1024;
+
+// Every token's CTA would read all the ids.
+__host__ __device__ bool has_few_choices(const Scatter& s) {
+  return s.tokens <= 256 && s.tokens * s.top_k <= 1024;
+}
 
 // A choice's expert; `experts` itself if it has none.
 template <class Id>
 __device__ __forceinline__ int expert_of(const Scatter& s, int choice) {
   const Id id = static_cast<const Id*>(s.ids)[choice];
-  return id >= 0 && id < s.experts ? id : s.experts;
+  using Unsigned = std::make_unsigned_t<Id>;
+  return min(static_cast<Unsigned>(id), static_cast<Unsigned>(s.experts));
 }
 
 // By one warp: the choices that sort before one of this expert at this place.
@@ -95,7 +101,7 @@ struct Token {
 
   __device__ void prepare() const {
     const int first = blockIdx.x * s.top_k;
-    if (s.tokens * s.top_k > kFewChoices) {
+    if (!has_few_choices(s)) {
       for (int j = threadIdx.x; j < s.top_k; j += blockDim.x) rows[j] = s.rows[first + j];
       return;
     }
@@ -126,8 +132,8 @@ __global__ void __launch_bounds__(kMostRowThreads, 1)
   cuda::wait_for_previous_kernel();
   cuda::let_next_kernel_start();
   if (blockIdx.x < s.tokens) {
-    return quantize_fp8::quantize_row(Token<kDType, Id>{s, rows, s.hidden / kPieceValues},
-                                      s.groupsize, threadIdx.x, blockDim.x);
+    return quantize_fp8::quantize_row<2>(Token<kDType, Id>{s, rows, s.hidden / kPieceValues},
+                                         s.groupsize, threadIdx.x, blockDim.x);
   }
   const int expert = (blockIdx.x - s.tokens) * (blockDim.x / cuda::kWarpSize) + cuda::warp_index();
   if (expert >= s.experts) return;
@@ -137,14 +143,14 @@ __global__ void __launch_bounds__(kMostRowThreads, 1)
 
 template <class Id>
 void launch(const Scatter& s, const DeviceInfo& device, Stream stream) {
-  const bool has_few = s.tokens * s.top_k <= kFewChoices;
+  const bool has_few = has_few_choices(s);
   if (!has_few) {
     cuda::launch_kernel(reinterpret_cast<void*>(sort_kernel<Id>), &s, {s.experts + 1, kSortThreads},
                         device, stream);
   }
   const int threads =
-      std::max(quantize_fp8::row_threads(s.tokens, s.hidden, kMostRowThreads, device),
-               has_few ? kCountingThreads : cuda::kWarpSize);
+      std::max(round_up(quantize_fp8::row_threads(s.tokens, s.hidden, 2, device), cuda::kWarpSize),
+               has_few ? kCountingThreads : 0);
   const int counting_ctas = has_few ? ceil_div(s.experts, threads / cuda::kWarpSize) : 0;
   const auto kernel = s.dtype == DType::kFloat16 ? scatter_kernel<DType::kFloat16, Id>
                                                  : scatter_kernel<DType::kBFloat16, Id>;

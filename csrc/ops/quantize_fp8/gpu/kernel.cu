@@ -8,7 +8,9 @@ namespace paddle_tune::quantize_fp8 {
 namespace {
 
 constexpr int kUsualThreads = 256;
-constexpr int kMostSwigluThreads = 512;  // Their pieces are float32.
+
+// SwiGLU's pieces are float32, and each takes four loads.
+constexpr int kept_pieces(bool swiglu) { return swiglu ? 1 : 2; }
 
 // Scale groups need no row, so this takes them as one long list.
 template <DType kDType>
@@ -26,7 +28,7 @@ __global__ void __launch_bounds__(kUsualThreads) per_group(const Args args) {
   cuda::wait_for_previous_kernel();
   cuda::let_next_kernel_start();
   const auto piece = real ? Piece<kDType>::at(args.x, index) : Piece<kDType>{};
-  const float scale = scale_of(largest_among(kGroupLanes, piece.absmax()));
+  const float scale = scale_of(largest_among<kGroupLanes>(piece.absmax()));
   if (!real) return;
   static_cast<uint4*>(args.out)[index] = piece.to_e4m3(1 / scale);
   if (thread % kGroupLanes == 0) args.scales[group] = scale;
@@ -69,15 +71,15 @@ struct RowParams {
 };
 
 template <DType kDType, bool kSwiglu>
-__global__ void __launch_bounds__(kSwiglu ? kMostSwigluThreads : kMostRowThreads, 1)
-    per_row(const __grid_constant__ RowParams p) {
+__global__ void __launch_bounds__(kMostRowThreads, 1) per_row(const __grid_constant__ RowParams p) {
   const Args& args = p.args;
   const int64_t row = int64_t{blockIdx.x} * p.rows + threadIdx.x / p.threads;
-  const int64_t rows = args.real_rows ? cuda::load_past_l1(args.real_rows) : args.m;
   cuda::wait_for_previous_kernel();
   cuda::let_next_kernel_start();
-  quantize_row(Row<kDType, kSwiglu>{args, row, static_cast<int>(args.k / kPieceValues), row < rows},
-               kSwiglu && args.groupsize, threadIdx.x % p.threads, p.threads);
+  const int64_t rows = args.real_rows ? *args.real_rows : args.m;
+  quantize_row<kept_pieces(kSwiglu)>(
+      Row<kDType, kSwiglu>{args, row, static_cast<int>(args.k / kPieceValues), row < rows},
+      kSwiglu && args.groupsize, threadIdx.x % p.threads, p.threads);
 }
 
 template <DType kDType>
@@ -87,9 +89,10 @@ void launch(const Args& args, const DeviceInfo& device, Stream stream) {
     return cuda::launch_kernel(reinterpret_cast<void*>(per_group<kDType>), &args,
                                {ceil_div(threads, kUsualThreads), kUsualThreads}, device, stream);
   }
-  const unsigned threads =
-      row_threads(args.m, args.k, args.swiglu ? kMostSwigluThreads : kMostRowThreads, device);
-  const RowParams p{args, threads, std::max(128 / threads, 1u)};
+  const unsigned threads = row_threads(args.m, args.k, kept_pieces(args.swiglu), device);
+  RowParams p{args, threads, std::max(kUsualThreads / threads / 2 * 2, 1u)};  // Whole warps.
+  // A few rows take less time than finding out which are real.
+  if (args.m * threads <= 512 * device.processors) p.args.real_rows = nullptr;
   const auto kernel = args.swiglu ? per_row<kDType, true> : per_row<kDType, false>;
   cuda::launch_kernel(reinterpret_cast<void*>(kernel), &p,
                       {ceil_div(args.m, p.rows), static_cast<int>(threads * p.rows)}, device,

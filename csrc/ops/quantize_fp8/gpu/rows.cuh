@@ -1,5 +1,5 @@
 // Quantises rows to e4m3. A thread takes a piece of 16 values at a time. Per scale group, eight
-// lanes share a scale. Per token, the row's threads do, and hold two pieces each in registers.
+// lanes share a scale. Per token, the row's threads do, and hold their first pieces in registers.
 #pragma once
 
 #include <cuda_fp8.h>
@@ -13,6 +13,7 @@ namespace paddle_tune::quantize_fp8 {
 constexpr int kPieceValues = 16;
 constexpr int kGroupLanes = 128 / kPieceValues;
 constexpr int kMostRowThreads = 1024;
+constexpr int kSegmentLanes = 16;  // A row has a whole number of these.
 
 template <DType kDType>
 struct Piece {
@@ -57,21 +58,22 @@ __device__ __forceinline__ float scale_of(float absmax) {
   return fmaxf(absmax, kSmallestAbsmax) / kLargestE4M3;
 }
 
-__device__ __forceinline__ float largest_among(int lanes, float value) {
+template <int kLanes>
+__device__ __forceinline__ float largest_among(float value) {
 #pragma unroll
-  for (int step = 1; step < cuda::kWarpSize; step *= 2) {
-    if (step < lanes) value = fmaxf(value, __shfl_xor_sync(cuda::kAllLanes, value, step));
+  for (int step = 1; step < kLanes; step *= 2) {
+    value = fmaxf(value, __shfl_xor_sync(cuda::kAllLanes, value, step));
   }
   return value;
 }
 
-// The threads that a row of K values gets: 8, 16 or whole warps. Few rows are a matter of latency,
-// so their threads take one piece each.
-inline int row_threads(int64_t rows, int64_t k, int most, const DeviceInfo& device) {
+// The threads of a row of K values, for `kept` pieces each. Few rows are a matter of latency, so
+// their threads take one.
+inline int row_threads(int64_t rows, int64_t k, int kept, const DeviceInfo& device) {
   const int64_t pieces = k / kPieceValues;
-  const int64_t wanted = rows * pieces <= 512 * device.processors ? pieces : ceil_div(pieces, 2);
-  if (wanted <= 16) return wanted <= 8 ? 8 : 16;
-  return std::min<int64_t>(round_up(wanted, cuda::kWarpSize), most);
+  const int64_t wanted = rows * pieces <= 512 * device.processors ? pieces : ceil_div(pieces, kept);
+  const int multiple = wanted > 128 ? cuda::kWarpSize : kSegmentLanes;
+  return std::min<int64_t>(round_up(wanted, multiple), kMostRowThreads);
 }
 
 // By all threads of a CTA; `thread` is one of the row's `threads`. A Row has:
@@ -79,50 +81,53 @@ inline int row_threads(int64_t rows, int64_t k, int most, const DeviceInfo& devi
 //   Piece load(int at);
 //   void prepare();                   runs while the first loads are in flight, before a barrier
 //   void store(int at, uint4 bytes), store_scale(int index, float scale);
-template <class Row>
+template <int kKept, class Row>
 __device__ __forceinline__ void quantize_row(const Row& row, bool per_group, int thread,
                                              int threads) {
-  __shared__ float warp_largest[kMostRowThreads / cuda::kWarpSize];
+  __shared__ float segment_largest[kMostRowThreads / kSegmentLanes];
+  using RowPiece = decltype(row.load(0));
   const int pieces = row.is_real ? row.pieces : 0;
-  const auto load = [&](int at) { return at < pieces ? row.load(at) : decltype(row.load(at)){}; };
-  const decltype(load(0)) kept[2] = {load(thread), load(thread + threads)};
+  const auto load = [&](int at) { return at < pieces ? row.load(at) : RowPiece{}; };
+  RowPiece kept[kKept];
+#pragma unroll
+  for (int i = 0; i < kKept; ++i) kept[i] = load(thread + i * threads);
+  const int rest = thread + kKept * threads;
   row.prepare();
   if (per_group) {
     __syncthreads();
-    const auto finish = [&](int at, const auto& piece) {
-      const float scale = scale_of(largest_among(kGroupLanes, piece.absmax()));
+    const auto finish = [&](int at, const RowPiece& piece) {
+      const float scale = scale_of(largest_among<kGroupLanes>(piece.absmax()));
       if (at >= pieces) return;
       row.store(at, piece.to_e4m3(1 / scale));
       if (at % kGroupLanes == 0) row.store_scale(at / kGroupLanes, scale);
     };
-    finish(thread, kept[0]);
-    finish(thread + threads, kept[1]);
-    for (int at = thread + 2 * threads; at - thread < row.pieces; at += threads)
-      finish(at, load(at));
+#pragma unroll
+    for (int i = 0; i < kKept; ++i) finish(thread + i * threads, kept[i]);
+#pragma unroll 1
+    for (int at = rest; at - thread < row.pieces; at += threads) finish(at, load(at));
     return;
   }
-  float largest = fmaxf(kept[0].absmax(), kept[1].absmax());
-  for (int at = thread + 2 * threads; at < pieces; at += threads) {
-    largest = fmaxf(largest, row.load(at).absmax());
-  }
-  largest = largest_among(threads, largest);
-  const int lane = threadIdx.x % cuda::kWarpSize;
-  if (lane == 0) warp_largest[threadIdx.x / cuda::kWarpSize] = largest;
-  __syncthreads();
-  if (threads > cuda::kWarpSize) {
-    const int first_warp = (threadIdx.x - thread) / cuda::kWarpSize;
-    largest = lane < threads / cuda::kWarpSize ? warp_largest[first_warp + lane] : 0;
-    largest = largest_among(cuda::kWarpSize, largest);
-  }
-  const float scale = scale_of(largest), inverse = 1 / scale;
-  if (thread == 0 && row.is_real) row.store_scale(0, scale);
+  float largest = 0;
 #pragma unroll
-  for (int i = 0; i < 2; ++i) {
+  for (int i = 0; i < kKept; ++i) largest = fmaxf(largest, kept[i].absmax());
+#pragma unroll 1
+  for (int at = rest; at < pieces; at += threads) largest = fmaxf(largest, row.load(at).absmax());
+  largest = largest_among<kSegmentLanes>(largest);
+  const int lane = threadIdx.x % kSegmentLanes, first = (threadIdx.x - thread) / kSegmentLanes;
+  if (lane == 0) segment_largest[threadIdx.x / kSegmentLanes] = largest;
+  __syncthreads();
+#pragma unroll 1
+  for (int segment = lane; segment < threads / kSegmentLanes; segment += kSegmentLanes) {
+    largest = fmaxf(largest, segment_largest[first + segment]);
+  }
+  const float scale = scale_of(largest_among<kSegmentLanes>(largest)), inverse = 1 / scale;
+#pragma unroll
+  for (int i = 0; i < kKept; ++i) {
     if (thread + i * threads < pieces) row.store(thread + i * threads, kept[i].to_e4m3(inverse));
   }
-  for (int at = thread + 2 * threads; at < pieces; at += threads) {
-    row.store(at, row.load(at).to_e4m3(inverse));
-  }
+  if (thread == 0 && row.is_real) row.store_scale(0, scale);
+#pragma unroll 1
+  for (int at = rest; at < pieces; at += threads) row.store(at, row.load(at).to_e4m3(inverse));
 }
 
 }  // namespace paddle_tune::quantize_fp8
