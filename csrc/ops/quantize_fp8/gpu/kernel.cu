@@ -74,6 +74,8 @@ template <DType kDType, bool kSwiglu>
 __global__ void __launch_bounds__(kMostRowThreads, 1) per_row(const __grid_constant__ RowParams p) {
   const Args& args = p.args;
   const int64_t row = int64_t{blockIdx.x} * p.rows + threadIdx.x / p.threads;
+  // SwiGLU stands between two GEMMs, and is too short to hide the second one's start by itself.
+  if constexpr (kSwiglu) cuda::let_next_kernel_start();
   cuda::wait_for_previous_kernel();
   cuda::let_next_kernel_start();
   const int64_t rows = args.real_rows ? *args.real_rows : args.m;
