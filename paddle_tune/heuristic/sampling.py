@@ -7,6 +7,7 @@ from itertools import chain, islice
 from typing import NamedTuple
 
 from paddle_tune._core import LADDER
+from paddle_tune import _core
 from paddle_tune.errors import InputError
 from paddle_tune.store.cell import SIZE_MULTIPLE, Cell
 from paddle_tune.tuning import describe, registry
@@ -82,6 +83,8 @@ def _shapes(variant: str, cells_per_shape: int, seed: int, limits: Limits) -> It
 
 
 def _fitting_rungs(op: str, n: int, k: int, limits: Limits) -> list[int]:
+    if _core.why_unsupported(op, n, k, _core.CPU):
+        return []
     described = registry.parse(op)
     rungs, largest = list[int](), described.largest_usual_m
     if "expert" in described.kinds and _weight_bytes(op, n, k) > _HELD_OVER_MOVED * limits.bytes:

@@ -29,3 +29,13 @@ def test_its_picks_are_near_the_best_of_a_recorded_run():
     for cell, us in times.items():
         pick = _core.heuristic(*cell, reader.devices["NVIDIA_H200"])
         assert us[pick] <= 1.1 * min(us.values()), cell
+
+
+@pytest.mark.skipif(not _core.build_info()["cuda"], reason="needs a CUDA build")
+@pytest.mark.parametrize("groupsize", [-1, 32, 64, 128])
+@pytest.mark.parametrize("k", [32, 256])
+def test_hopper_never_takes_the_portable_kernel_for_many_short_expert_tiles(groupsize, k):
+    reader = log.Reader(RECORDED)
+    list(reader)
+    op = _core.fp8int4_grouped_op("offsets", groupsize, False, 64)
+    assert "kernel=wgmma" in _core.heuristic(op, 64, 7168, k, reader.devices["NVIDIA_H200"])

@@ -23,6 +23,16 @@ def test_every_barrier_in_few_experts(rng, format, layout):
     assert Gemm(rng, Gpu, format, layout, [9, 0, 35], 48, 2336).wrong() == {}
 
 
+def test_every_barrier_in_few_rounds_of_the_tile_queue(rng):
+    """Each CTA gets more tiles than its queue has slots."""
+    configs = [
+        "tile_n=64 tile_m=16 groups_n=1 groups_k=2 split_k=2",
+        "tile_n=256 tile_m=64 groups_n=4",
+    ]
+    gemm = Gemm(rng, Gpu, G128, "offsets", [1] * 700, 16, 272)
+    assert gemm.wrong([f"kernel=wgmma tile_adaptive=1 {config}" for config in configs]) == {}
+
+
 def test_every_barrier_in_few_dense_mxfp4_blocks(rng):
     assert Gemm(rng, Gpu, MXFP4, "dense", [9], 48, 2336).wrong() == {}
 

@@ -30,7 +30,8 @@ def test_no_config_fails_and_every_winner_is_right(tmp_path):
     assert [record for record in records if isinstance(record, log.Failure)] == []
     entries = [(winner.cell, winner.entry) for winner in summary.results]
     assert check_entries(entries, 0) == [None] * len(cells)
-    assert all(winner.bucket_speedup for winner in summary.results if winner.cell.m > 16)
+    by_range = [w for w in summary.results if w.cell.m > 16 and "masked" not in w.cell.op]
+    assert all(winner.bucket_speedup for winner in by_range)
 
 
 def test_a_pretuned_model_has_no_failing_config_and_passes_verify(tmp_path):

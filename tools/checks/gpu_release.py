@@ -56,9 +56,11 @@ def steps(folder: Path) -> dict[str, Step]:
     memcheck += [sanitised("memcheck", "experts", part) for part in ("ragged", "harmless")]
     memcheck += [sanitised("memcheck", "moe", "ragged or plain_ops")]
     racecheck = [sanitised("racecheck", "fp8int4", f"few_blocks and {part}") for part in int4_parts]
+    # The masked layout runs the same kernels.
+    expert_parts = ("int4-", "g32", "g64", "g128", "mxfp4", "fp8", "queue")
     racecheck += [
-        sanitised("racecheck", "experts", f"barrier_in_few and {part}")
-        for part in ("int4-", "g32", "g64", "g128", "mxfp4", "fp8")
+        sanitised("racecheck", "experts", f"barrier_in_few and {part} and not masked")
+        for part in expert_parts
     ]
     racecheck += [sanitised("racecheck", "moe", "barrier_in_few")]
     benchmark = python(tools / "benchmark.py", "--json", folder / "benchmark.json", "--op")

@@ -53,6 +53,11 @@ Cost cost_of(const MmaChoice& choice, const Problem& problem, const DeviceInfo& 
                (24.0 * device.processors * clocks_per_us);
   // Two stages are in flight, and each takes a trip to memory.
   cost.overhead = 3 + 0.3 * ceil_div(problem.k, tile.stage_k());
+  if (problem.layout != RowLayout::kDense) {
+    // A CTA takes experts' tiles one after another, and finds each in the routing first.
+    constexpr double kResidentCtas = 3;
+    cost.overhead += (cost.overhead - 1) * (waves - 1) / kResidentCtas;
+  }
   return cost;
 }
 
