@@ -13,7 +13,8 @@ RECORDED = Path(__file__).parents[1] / "samples" / "exhaustive_h200.log.jsonl"
 def test_there_are_hopper_models_for_the_ops_that_gain():
     models = {model.variant: model for model in heuristic_file.read(heuristic_file.SHIPPED)}
     assert {_core.fp8int4_op(), "fp8_gemm", "fp8_grouped_contiguous"} <= models.keys()
-    assert "fp8_grouped_masked" not in models  # Its cost model has less regret.
+    assert {"fp8int4_grouped.g128", "fp8fp4", "fp8fp4_grouped"} <= models.keys()
+    assert "scaled_gemm_f8_i4_f16.fast" not in models  # Its cost model has no more regret.
     assert {model.compute_capability for model in models.values()} == {90}
 
 

@@ -141,6 +141,11 @@ def test_the_heuristic_samples_experts_that_fit_in_memory():
     assert max(sum(it.size for it in describe(cell).operands().values()) for cell in cells) < 8e9
 
 
+def test_the_heuristic_samples_only_shapes_that_the_op_takes():
+    cells = sampling.sample_cells(["fp8fp4"], 200, 1, 0, sampling.Limits(1e12, 1e9))
+    assert {cell.k % 32 for cell in cells} == {0}
+
+
 def test_the_heuristic_is_fitted_to_the_new_ops(in_tmp_path):
     pytest.importorskip("sklearn")
     ops = ["fp8fp4", "fp8int4_grouped.g128"]

@@ -1,6 +1,6 @@
 """Times the checkpoint reader on random files, and measures its memory beyond the result.
 
-    python tools/time_checkpoint.py [--gigabytes 1] [LAYOUT...]
+    python tools/benchmarks/time_checkpoint.py [--gigabytes 1] [LAYOUT...]
 
 Each layout is read in a process of its own, from the page cache, as layers of 8192 x 8192.
 "experts" has MoE layers of that size, each with 16 experts of 3 x 2048 x 704.
