@@ -64,13 +64,15 @@ class W4A8Linear(LinearLayer, _PaddleLayer):
     """
 
     @classmethod
-    def from_linear(cls, linear: Any, groupsize: int = -1) -> "W4A8Linear":
+    def from_linear(
+        cls, linear: Any, groupsize: int = -1, *, method: str = "absmax"
+    ) -> "W4A8Linear":
         """A quantised copy of a `paddle.nn.Linear`, on the same device."""
         if not isinstance(linear, paddle.nn.Linear):
             raise TypeError(f"linear must be a paddle.nn.Linear, not {type(linear).__name__}")
         layer = cls(*linear.weight.shape, groupsize=groupsize, bias=linear.bias is not None)
         w = linear.weight.detach()
-        layer.weight, layer.scale = shared.quantize_with_float16_scales(w, groupsize)
+        layer.weight, layer.scale = shared.quantize_with_float16_scales(w, groupsize, method)
         if linear.bias is not None:
             layer.bias = linear.bias.detach().astype("float32").clone()
         return layer
