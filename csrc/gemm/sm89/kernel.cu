@@ -28,6 +28,13 @@ __device__ __forceinline__ void mma(float (&d)[4], const uint32_t (&a)[4], const
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
 }
 
+// Later cards widen fp8 for mma. nvcc 12 would do that for many products at once, and spill.
+__device__ __forceinline__ void keep_products_apart() {
+#if __CUDA_ARCH__ >= 900
+  __syncwarp();
+#endif
+}
+
 // Per channel is the instance for groups of 128, with no group scales.
 template <int kIndex, int kGroupsize>
 class MmaCta {
@@ -135,6 +142,7 @@ class MmaCta {
     const int lane = cuda::lane_index();
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {
+      keep_products_apart();
       uint32_t x[ceil_div(kGroupSteps, 2)][4];
 #pragma unroll
       for (int i = 0; i < ceil_div(kGroupSteps, 2); ++i) {
@@ -144,6 +152,7 @@ class MmaCta {
       }
 #pragma unroll
       for (int strip = 0; strip < kStrips; ++strip) {
+        keep_products_apart();
         float sums[4] = {};
 #pragma unroll
         for (int i = 0; i < kGroupSteps; ++i) {
@@ -177,6 +186,7 @@ class MmaCta {
       add_group(stage, first, a, factors);
     }
     if (!p_.zero_points) return;
+    keep_products_apart();
 
     // Zero points are the scales of a second product, with weights of one.
 #pragma unroll

@@ -47,10 +47,16 @@ class UnswappedConsumer {
   __device__ int stages() const { return cta_.p.k_stages.each; }
   __device__ bool has_tokens(const Work& work) const { return work.tokens > first_token_; }
 
+  // Under nvcc 12, CTAs that share a multiprocessor are one register short.
+  __device__ void release(int stage) const {
+    if (B::kResident > 1 && __CUDACC_VER_MAJOR__ < 13) return pipeline_.release_from_scratch(stage);
+    pipeline_.release(stage);
+  }
+
   __device__ void skip_tile() {
     for (int i = 0; i < stages(); ++i, pipeline_.advance()) {
       pipeline_.wait_until_full();
-      pipeline_.release(pipeline_.stage());
+      release(pipeline_.stage());
     }
     next_ = queue_.pop();
   }
@@ -143,7 +149,7 @@ class UnswappedConsumer {
       }
       cuda::wgmma_wait<0>();
       cuda::pin(sums_);
-      if (pass == kPasses - 1) pipeline_.release(stage);
+      if (pass == kPasses - 1) release(stage);
 #pragma unroll
       for (int j = 0; j < kPassChannels / 2; ++j) {
         const int i = pass * kPassChannels / 2 + j;

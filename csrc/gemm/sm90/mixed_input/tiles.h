@@ -120,7 +120,8 @@ inline constexpr Tile kTiles[] = {
     {1, 1,  32, 2, 2, kAll, kAdaptive},    {2, 1,  32, 1, 2, kAll, kAdaptive},
     {4, 1,  32, 1, 1, kAll, kAdaptive},    {4, 1,  64, 1, 1, kAll, kAdaptive},
     {2, 2,  96, 1, 1, kCommon, kAdaptive}, {3, 1, 112, 1, 1, kSmallGroups, kAdaptive},
-    {2, 2, 128, 1, 1, kGroup128, kAdaptive}, {2, 1, 192, 1, 1, kAll, kAdaptive},
+    {2, 2, 128, 1, 1, kGroup128, kAdaptive}, {2, 1, 192, 1, 1, kCommon, kAdaptive},
+    {2, 1, 176, 1, 1, kSmallGroups, kAdaptive},
 };
 // clang-format on
 inline constexpr int kTileCount = std::size(kTiles);
