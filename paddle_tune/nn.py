@@ -50,7 +50,9 @@ class _PaddleLayer(PackedLayer, paddle.nn.Layer):  # type: ignore[misc]
         # A parent's set_state_dict calls no method of a sublayer, only each tensor's set_value.
         for name, tensor in self.named_buffers():
             if name in _GUARDED:
-                tensor.set_value = partial(check_stored, name, self._version(), self._settings)
+                tensor.set_value = partial(
+                    check_stored, name, self._state_version(), self._settings
+                )
             elif shared.dtype_of(tensor) in _BITS:
                 tensor.set_value = partial(_set_bits, weakref.ref(tensor))
 

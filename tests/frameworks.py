@@ -28,6 +28,9 @@ class FrontEnd:
         """Anything but a NumPy array passes through."""
         return tuple(self.tensor(it) if isinstance(it, np.ndarray) else it for it in arrays)
 
+    def placed(self, layer):
+        return layer.cuda() if self.gpu else layer
+
     def same_bits(self, left, right):
         left, right = (it if isinstance(it, np.ndarray) else self.array(it) for it in (left, right))
         same_kind = (left.dtype, left.shape) == (right.dtype, right.shape)

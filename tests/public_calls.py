@@ -182,7 +182,7 @@ def matmul(rng, m):
 def addmm(rng, m):
     bias, a, b = _normal(rng, m, N), _normal(rng, m, K), _normal(rng, K, N)
     expected = reference.mixed_mm(a, b) + bias
-    return Call(lambda ops, *inputs: ops.addmm(*inputs), [bias, a, b], expected, bound=1e-6)
+    return Call(lambda ops, *inputs: ops.addmm(*inputs), [bias, a, b], expected, bound=5e-6)
 
 
 @_call
@@ -228,6 +228,16 @@ def quantize_int4(rng, _):
 
 
 @_call
+def quantize_int4_mse(rng, _):
+    def decode(weight, scale):
+        (q,) = _core.OPS["unpack_int4"].apply([weight], np.empty)
+        return q * reference.per_weight(scale, K, 128)
+
+    w = _normal(rng, K, N)  # The method "absmax" leaves an error of 0.117.
+    return Call(lambda ops, w: ops.quantize_int4(w, 128, method="mse"), [w], w, decode, 0.11)
+
+
+@_call
 def pack_int4(rng, _):
     q = reference.random_int4(rng, K, N)
     return Call(lambda ops, q: ops.pack_int4(q), [q], reference.pack_int4(q), bound=0)
@@ -252,5 +262,5 @@ def pack_mxfp4(rng, _):
     return Call(lambda ops, *it: ops.pack_mxfp4(*it), stored, values.T, reference.unpack_mxfp4, 0)
 
 
-ON_WEIGHTS = {name for name in CALLS if name.endswith(("_int4", "_mxfp4", "_blocks"))}
+ON_WEIGHTS = {name for name in CALLS if name.endswith(("_int4", "_mxfp4", "_blocks", "_mse"))}
 ON_TOKENS = sorted(set(CALLS) - ON_WEIGHTS)

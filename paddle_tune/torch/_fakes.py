@@ -89,6 +89,7 @@ RULES: dict[str, tuple[int, Callable[[Any], _Outputs]]] = {
     "quantize_fp8": (2, lambda it: _fp8_and_scales(it, 1)),
     "quantize_fp8_blocks": (2, _fp8_blocks),
     "quantize_int4": (2, _int4_and_scale),
+    "quantize_int4_mse": (2, _int4_and_scale),
     "swiglu_fp8": (2, lambda it: _fp8_and_scales(it, 2)),
     "unpack_int4": (1, _unpacked),
 }

@@ -9,7 +9,7 @@ from public_calls import CALLS, ON_TOKENS, flat
 
 
 def test_every_op_has_a_call(front):
-    assert set(CALLS) == set(front.ops.__all__) - {"Swiglu"}
+    assert set(CALLS) - {"quantize_int4_mse"} == set(front.ops.__all__) - {"Swiglu"}
 
 
 def test_the_front_ends_take_the_same_arguments():

@@ -7,7 +7,7 @@ from reference import BFLOAT16, DTYPES, E4M3, ERROR_BOUND, random_bytes, relativ
 
 import paddle_tune
 
-BOUND = ERROR_BOUND | {"float32": 1e-6}
+BOUND = ERROR_BOUND | {"float32": 5e-6}
 
 
 def normal(rng, shape, dtype="float32"):

@@ -1,4 +1,4 @@
-"""The public PyTorch ops on side streams, in CUDA graphs and under torch.compile."""
+"""The public PyTorch ops and layers on side streams, in CUDA graphs and under torch.compile."""
 
 import os
 from functools import partial
@@ -6,7 +6,9 @@ from functools import partial
 import pytest
 from frameworks import Torch
 from gpu_tensors import captured, needs_hopper, torch
+from layer_kinds import every_kind, filled, inputs_for
 from public_calls import CALLS, ON_TOKENS
+from reference import relative_error
 
 pytestmark = needs_hopper
 each_op = pytest.mark.parametrize("name", ON_TOKENS)
@@ -46,6 +48,19 @@ def test_a_graph_replays_on_new_inputs(front, rng, name):
         overwrite(inputs, front.tensors(*new.inputs))
         graph.replay()
         assert new.is_right(front, results[0])
+
+
+@every_kind
+def test_a_layer_in_a_graph_agrees_with_the_cpu(front, rng, kind):
+    layer, results = filled(front.nn, rng, kind), []
+    old, new = inputs_for(rng, kind, 40), inputs_for(rng, kind, 40)
+    expected = layer(*map(torch.from_numpy, new)).numpy()
+    layer, inputs = layer.to(front.device, torch.float16), front.tensors(*old)
+    layer(*inputs)
+    graph = captured(lambda: results.append(layer(*inputs)))
+    overwrite(inputs, front.tensors(*new))
+    graph.replay()
+    assert relative_error(front.array(results[0]), expected) < 0.02
 
 
 def test_a_capture_neither_tunes_nor_reads_a_tensor(front, rng, monkeypatch, tmp_path):

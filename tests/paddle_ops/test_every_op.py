@@ -9,7 +9,8 @@ import pytest
 import reference
 from command_line import ROOT
 from paddle_tensors import array, paddle, same_bits, tensor, tensors
-from reference import BFLOAT16, random_block_lhs, random_block_rhs, relative_error
+from public_calls import CALLS
+from reference import random_block_lhs, random_block_rhs, relative_error
 
 from paddle_tune import ops
 
@@ -18,99 +19,13 @@ M, N, K, EXPERTS = 6, 32, 256, 2
 GPT_OSS = ops.Swiglu(1.702, 7, 1)
 
 
-def block_gemm(gemm, *hints):
-    def call(lhs, lhs_scales, rhs, rhs_scales, *routing):
-        out = paddle.full([*lhs.shape[:-1], N], 1e9, "bfloat16")
-        gemm((lhs, lhs_scales), (rhs, rhs_scales), out, *routing, *hints)
-        return out.astype("float32")
+def prepared(name, rng, m=M):
+    call, arrays, *_ = CALLS[name](rng, m)
 
-    return call
+    def function(*inputs):
+        return call(ops, *inputs)
 
-
-def with_mxfp4(gemm, *hints):
-    return lambda x, *rest: gemm(x, rest[:3], *rest[3:], *hints)
-
-
-def calls(rng):
-    """For each op, a function and its inputs."""
-
-    def normal(*shape, dtype=np.float32):
-        return rng.standard_normal(shape).astype(dtype)
-
-    def fp8int4(x, weight, scale, zero_points, bias, x_scale):
-        options = {"zero_points": zero_points, "bias": bias, "x_scale": x_scale, "groupsize": 64}
-        return ops.fp8int4_gemm(x, weight, scale, **options)
-
-    def moe(x, ids, weights, *parts):
-        options = {"down_bias": parts[4], "activation": GPT_OSS}
-        return ops.moe(x, ids, weights, parts[:2], parts[2:4], **options)
-
-    def int4_experts(k, n):
-        packed = [reference.pack_int4(reference.random_int4(rng, k, n)) for _ in range(EXPERTS)]
-        return np.stack(packed), normal(EXPERTS, n)
-
-    def mxfp4(*shape):
-        return map(array, ops.pack_mxfp4(*tensors(*reference.random_mxfp4(rng, *shape))))
-
-    int4, padded = int4_experts(K, N), reference.random_e4m3(rng, (EXPERTS, M, K))
-    offsets, counts = np.int64([0, 2, M]), np.int32([M, M])
-    q, x = reference.random_int4(rng, K, N), reference.random_e4m3(rng, (M, K))
-    experts, weight = random_block_rhs(rng, EXPERTS, N, K), reference.pack_int4(q)
-    return {
-        "fp8int4_gemm": (fp8int4, [x, weight, normal(4, N), normal(4, N), normal(N), normal(M)]),
-        "fp8_gemm": (
-            block_gemm(ops.fp8_gemm),
-            [*random_block_lhs(rng, M, K), *random_block_rhs(rng, N, K)],
-        ),
-        "fp8_grouped_gemm_contiguous": (
-            block_gemm(ops.fp8_grouped_gemm_contiguous),
-            [*random_block_lhs(rng, 130, K), *experts, np.repeat(np.int32([1, 0]), [128, 2])],
-        ),
-        "fp8_grouped_gemm_masked": (
-            block_gemm(ops.fp8_grouped_gemm_masked, M),
-            [*random_block_lhs(rng, EXPERTS, M, K), *experts, np.int32([[M], [2]])],
-        ),
-        "matmul": (ops.addmm, [normal(M, N), normal(M, K), normal(K, N)]),
-        "mixed_mm": (ops.mixed_mm, [normal(M, K, dtype=BFLOAT16), q, normal(N)]),
-        "gather_rows": (ops.gather_rows, [normal(M, N), rng.integers(M, size=(3, 2))]),
-        "quantize_fp8": (ops.quantize_fp8, [normal(M, K)]),
-        "quantize_int4": (ops.quantize_int4, [normal(K, N)]),
-        "quantize_int4_mse": (lambda w: ops.quantize_int4(w, 64, method="mse"), [normal(K, N)]),
-        "pack_int4": (ops.pack_int4, [q]),
-        "unpack_int4": (ops.unpack_int4, [weight]),
-        "shard_int4": (lambda it: ops.shard_int4(it, "k", 2, 1), [weight]),
-        "pack_mxfp4": (ops.pack_mxfp4, reference.random_mxfp4(rng, EXPERTS, N, K)),
-        "quantize_fp8_blocks": (ops.quantize_fp8_blocks, [normal(EXPERTS, N, K)]),
-        "swiglu_fp8": (ops.swiglu_fp8, [normal(M, K)]),
-        "fp8int4_grouped_gemm": (ops.fp8int4_grouped_gemm, [x, *int4, offsets]),
-        "fp8int4_grouped_gemm_masked": (
-            lambda *inputs: ops.fp8int4_grouped_gemm_masked(*inputs, M),
-            [padded, *int4, counts],
-        ),
-        "fp8fp4_gemm": (with_mxfp4(ops.fp8fp4_gemm), [x, *mxfp4(N, K)]),
-        "fp8fp4_grouped_gemm": (
-            with_mxfp4(ops.fp8fp4_grouped_gemm),
-            [x, *mxfp4(EXPERTS, N, K), offsets],
-        ),
-        "fp8fp4_grouped_gemm_masked": (
-            with_mxfp4(ops.fp8fp4_grouped_gemm_masked, M),
-            [padded, *mxfp4(EXPERTS, N, K), counts],
-        ),
-        "moe": (
-            moe,
-            [
-                normal(M, K, dtype=BFLOAT16),
-                rng.integers(-1, EXPERTS + 1, (M, 2)),
-                normal(M, 2),
-                *int4,
-                *int4_experts(N // 2, K),
-                normal(EXPERTS, K),
-            ],
-        ),
-    }
-
-
-OPS = sorted(set(ops.__all__) - {"Swiglu", "addmm"})
+    return function, tensors(*arrays)
 
 
 def alike(x):
@@ -164,10 +79,9 @@ def eager(model, inputs, _):
 
 @pytest.mark.parametrize("strides", [False, True])
 @pytest.mark.parametrize("run", [eager, compiled, saved])
-@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize("name", CALLS)
 def test_the_bits_of_a_plain_eager_call(rng, tmp_path, name, run, strides):
-    function, inputs = calls(rng)[name]
-    inputs = tensors(*inputs)
+    function, inputs = prepared(name, rng)
     expected = paddle.utils.flatten(function(*inputs))
     results = paddle.utils.flatten(run(Model(function, strides), inputs, tmp_path))
     assert [same_bits(*pair) for pair in zip(results, expected, strict=True)] == [True] * len(
@@ -175,7 +89,7 @@ def test_the_bits_of_a_plain_eager_call(rng, tmp_path, name, run, strides):
     )
 
 
-@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize("name", CALLS)
 def test_translated_bytecode_gives_those_bits(rng, name):
     test_the_bits_of_a_plain_eager_call(rng, None, name, translated, strides=False)
 
@@ -191,7 +105,7 @@ def test_a_static_program_refuses_a_strided_out(rng):
         ops.fp8_gemm((lhs, lhs_scales), (rhs, rhs_scales), out)
         return out
 
-    inputs = tensors(*calls(rng)["fp8_gemm"][1], reference.poisoned((M, N)))
+    inputs = prepared("fp8_gemm", rng)[1]
     with pytest.raises(ValueError, match="out has shape .* must be contiguous"):
         compiled(Model(gemm), inputs, None)
 
@@ -199,8 +113,9 @@ def test_a_static_program_refuses_a_strided_out(rng):
 @pytest.mark.parametrize("run", [eager, compiled])
 def test_an_idle_rank_has_no_rows_and_no_indices(rng, run):
     lhs, rhs = random_block_lhs(rng, 0, K), random_block_rhs(rng, EXPERTS, N, K)
-    gemm = block_gemm(ops.fp8_grouped_gemm_contiguous)
-    assert run(Model(gemm), tensors(*lhs, *rhs, np.int32([])), None).shape == [0, N]
+    gemm, _ = prepared("fp8_grouped_gemm_contiguous", rng)
+    inputs = tensors(*lhs, *rhs, reference.poisoned((0, N)), np.int32([]))
+    assert run(Model(gemm), inputs, None).shape == [0, N]
 
 
 def test_an_empty_optional_tensor_is_not_taken_for_none(rng):

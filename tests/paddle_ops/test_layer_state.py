@@ -4,50 +4,25 @@ import copy
 import pickle
 from functools import partial
 
+import layer_kinds
 import numpy as np
 import pytest
 import reference
 from command_line import ROOT
+from layer_kinds import HIDDEN, every_kind
 from paddle_tensors import array, paddle, same_bits, tensors
 
-from paddle_tune import ops
+from paddle_tune import nn
 from paddle_tune.nn import W4A8Linear, W4A8MoE
 
 SAMPLES = ROOT / "tests" / "samples"
-HIDDEN = 64
 linear, moe = partial(W4A8Linear, HIDDEN, 32), partial(W4A8MoE, 2, HIDDEN, 32)
-KINDS = {
-    "linear": partial(linear, groupsize=32),
-    "linear_zero_points": partial(linear, groupsize=32, zero_points=True, scale_dtype="bfloat16"),
-    "linear_static": partial(
-        linear, scale_dtype="float32", static_x_scale=True, pre_quant_scale=True, bias=False
-    ),
-    "linear_mxfp4": partial(linear, weight_format="mxfp4", hadamard_block_size=16),
-    "moe": partial(moe, groupsize=32, zero_points=True, first_expert=1),
-    "moe_fp8": partial(moe, weight_format="fp8_block"),
-    "moe_mxfp4": partial(moe, weight_format="mxfp4", bias=True, activation=ops.Swiglu(1.702, 7, 1)),
-    "moe_rotated": partial(moe, pre_quant_scale=True, hadamard_block_size=16),
-}
-every_kind = pytest.mark.parametrize("kind", KINDS)
-
-
-def filled(rng, kind):
-    empty = KINDS[kind]()
-    arrays = empty.state_arrays()
-    for name, it in arrays.items():
-        if name.endswith("table_offsets"):
-            it[:] = 8 * rng.integers(6, 10, it.shape)
-        elif it.dtype == np.int8:
-            it[:] = reference.random_bytes(rng, it.shape, "int8")
-        elif name not in ("layout_version", "settings"):
-            it[:] = rng.uniform(0.02, 0.1, it.shape)
-    return type(empty).from_state_dict(arrays)
+KINDS = {kind: partial(layer_kinds.empty, nn, kind) for kind in layer_kinds.KINDS}
+filled = partial(layer_kinds.filled, nn)
 
 
 def inputs_for(rng, kind, tokens=5):
-    x = rng.standard_normal((tokens, HIDDEN), np.float32)
-    routing = rng.integers(-1, 4, (tokens, 2)), rng.random((tokens, 2), np.float32)
-    return tensors(x, *routing * kind.startswith("moe"))
+    return tensors(*layer_kinds.inputs_for(rng, kind, tokens))
 
 
 @every_kind

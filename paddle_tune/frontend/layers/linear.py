@@ -174,7 +174,7 @@ class LinearLayer(PackedLayer):
             "pre_quant_scale": Slot([k], "float32") if settings["pre_quant_scale"] else None,
         }
 
-    def _version(self) -> int:
+    def _state_version(self) -> int:
         return state.PLAIN_VERSION if _PLAIN.items() <= self._settings.items() else state.VERSION
 
     @classmethod

@@ -48,7 +48,7 @@ class PackedLayer:
     def _slots(self) -> dict[str, Slot | None]:
         raise NotImplementedError
 
-    def _version(self) -> int:
+    def _state_version(self) -> int:
         return state.VERSION
 
     @classmethod
@@ -65,8 +65,8 @@ class PackedLayer:
         super().__init__()
         self._settings = settings
         # These come first, so that a layer refuses a state dict before it loads any of it.
-        self._register("layout_version", np.array([self._version()], np.int32))
-        is_plain = self._version() == state.PLAIN_VERSION
+        self._register("layout_version", np.array([self._state_version()], np.int32))
+        is_plain = self._state_version() == state.PLAIN_VERSION
         self._register("settings", None if is_plain else state.encode(settings))
         for name, slot in self._slots().items():
             if slot is None:

@@ -7,10 +7,7 @@ import numpy as np
 import pytest
 import reference
 from command_line import ROOT
-from paddle_tensors import array, paddle, tensors
 from reference import ERROR_BOUND, relative_error
-
-from paddle_tune.nn import W4A8Linear, W4A8MoE
 
 SAMPLES = ROOT.parent / "shared" / "checkpoints"
 FOLDERS = ("awq", "ct-asymmetric", "ct-mxfp4", "ct-packed", "ct-unpacked", "gptq", "modelopt")
@@ -28,31 +25,31 @@ def hadamard(x, size):
     return (x.reshape(-1, size) @ np.array(signs)).reshape(x.shape)
 
 
-def output(layer, *inputs):
-    return array(layer(*tensors(*inputs))).astype(np.float64)
+def output(front, layer, *inputs):
+    return front.array(front.placed(layer)(*front.tensors(*inputs))).astype(np.float64)
 
 
 @pytest.mark.skipif(not SAMPLES.is_dir(), reason="the samples are not here")
 @pytest.mark.parametrize("folder", FOLDERS)
 @pytest.mark.parametrize(("split", "tp"), [("n", 1), ("n", 3), ("k", 2), ("k", 3)])
-def test_a_published_sample(folder, split, tp):
+def test_a_published_sample(front, folder, split, tp):
     stored = np.load(SAMPLES / folder / "expected.npz")
     names = [name for name in stored if name != "x"]
     x, expected = stored["x"], np.concatenate([stored[name] for name in names], axis=1)
-    read = partial(W4A8Linear.from_checkpoint, SAMPLES / folder, names, tp=tp, split=split)
+    read = partial(front.nn.W4A8Linear.from_checkpoint, SAMPLES / folder, names, tp=tp, split=split)
     if split == "n":
-        halves = [np.split(output(read(rank=rank), x), 2, axis=1) for rank in range(tp)]
+        halves = [np.split(output(front, read(rank=rank), x), 2, axis=1) for rank in range(tp)]
         out = np.concatenate(np.concatenate(halves, axis=2), axis=1)
         assert relative_error(out, expected) < ERROR_BOUND["bfloat16"]
         return
     # A rank scales its own part of x. One value at a time is exact, and gives the weights back.
     identity = np.eye(x.shape[1] // tp, dtype=np.float16)
-    w = np.concatenate([output(read(rank=rank), identity) for rank in range(tp)])
+    w = np.concatenate([output(front, read(rank=rank), identity) for rank in range(tp)])
     assert relative_error(x @ w, expected) < ERROR_BOUND["float16"]
 
 
 @pytest.mark.parametrize("static", [False, True])
-def test_smoothing_a_static_scale_and_a_bias_on_each_rank(rng, tmp_path, static):
+def test_smoothing_a_static_scale_and_a_bias_on_each_rank(front, rng, tmp_path, static):
     stored, weights, settings = files.layers(files.modelopt, rng, {NAME: (32, 256)})
     smoothing, bias = rng.uniform(0.2, 3, 256).astype(np.float32), rng.normal(size=32)
     stored |= {f"{NAME}.pre_quant_scale": smoothing, f"{NAME}.bias": bias.astype(np.float32)}
@@ -61,45 +58,49 @@ def test_smoothing_a_static_scale_and_a_bias_on_each_rank(rng, tmp_path, static)
     assert (np.abs(x * smoothing) > files.X_ABSMAX).any()
     for rank, part in enumerate([slice(128), slice(128, 256)]):
         options = {"tp": 2, "rank": rank, "split": "k", "static_x_scale": static}
-        layer = W4A8Linear.from_checkpoint(tmp_path, NAME, **options)
+        layer = front.nn.W4A8Linear.from_checkpoint(tmp_path, NAME, **options)
         seen, scale = (x * smoothing)[..., part], np.float32(files.X_ABSMAX / 448)
         if static:
             seen = (seen / scale).clip(-448, 448).astype(reference.E4M3).astype(float) * scale
         expected = (seen if static else as_fp8(seen)) @ weights[NAME][:, part].T + bias * (1 - rank)
-        assert relative_error(output(layer, x[..., part]), expected) < ERROR_BOUND["bfloat16"]
-        assert layer(paddle.zeros([0, 128])).shape == [0, 32]
+        assert (
+            relative_error(output(front, layer, x[..., part]), expected) < ERROR_BOUND["bfloat16"]
+        )
+        assert output(front, layer, np.zeros((0, 128), np.float32)).shape == (0, 32)
         with pytest.raises(ValueError, match="must be .* K=128"):
-            layer(paddle.zeros([3, 1]))
+            output(front, layer, np.zeros((3, 1), np.float32))
 
 
-def test_a_linear_layer_rotates_x(rng, tmp_path):
+def test_a_linear_layer_rotates_x(front, rng, tmp_path):
     name = f"{PREFIX}.experts.0.down_proj"
     stored, weights, settings = files.layers(files.ernie, rng, {name: (128, 256)})
-    layer = W4A8Linear.from_checkpoint(files.save(tmp_path, stored, settings), name)
+    layer = front.nn.W4A8Linear.from_checkpoint(files.save(tmp_path, stored, settings), name)
     x = rng.standard_normal((5, 256), np.float32)
     expected = as_fp8(hadamard(x, 32)) @ weights[name].T
-    assert relative_error(output(layer, x), expected) < ERROR_BOUND["bfloat16"]
-    assert layer(paddle.zeros([0, 256])).shape == [0, 128]
+    assert relative_error(output(front, layer, x), expected) < ERROR_BOUND["bfloat16"]
+    assert output(front, layer, np.zeros((0, 256), np.float32)).shape == (0, 128)
 
 
 @pytest.mark.parametrize(
     ("writer", "options", "said"),
     [(files.fp8_block, {}, "block-scaled fp8"), (files.awq, {"static_x_scale": True}, "no activ")],
 )
-def test_what_a_linear_layer_refuses_by_name(rng, tmp_path, writer, options, said):
+def test_what_a_linear_layer_refuses_by_name(front, rng, tmp_path, writer, options, said):
     stored, _, settings = files.layers(writer, rng, {NAME: (32, 128)})
     with pytest.raises(ValueError, match=f"{NAME}.*{said}"):
-        W4A8Linear.from_checkpoint(files.save(tmp_path, stored, settings), NAME, **options)
+        front.nn.W4A8Linear.from_checkpoint(files.save(tmp_path, stored, settings), NAME, **options)
 
 
-def test_exponents_too_far_apart_are_refused_by_name_or_rounded(rng, tmp_path):
+def test_exponents_too_far_apart_are_refused_by_name_or_rounded(front, rng, tmp_path):
     stored, weights, settings = files.layers(files.mxfp4, rng, {NAME: (32, 128)})
     stored[f"{NAME}.weight_scale"][3, 0], weights[NAME][3, :32] = 60, 0
     files.save(tmp_path, stored, settings)
     with pytest.raises(ValueError, match=f"{NAME}.*channel 3.*round_small_groups"):
-        W4A8Linear.from_checkpoint(tmp_path, NAME)
-    layer = W4A8Linear.from_checkpoint(tmp_path, NAME, round_small_groups=True)
-    assert relative_error(output(layer, np.eye(128, dtype=np.float16)), weights[NAME].T) < 1e-3
+        front.nn.W4A8Linear.from_checkpoint(tmp_path, NAME)
+    layer = front.nn.W4A8Linear.from_checkpoint(tmp_path, NAME, round_small_groups=True)
+    assert (
+        relative_error(output(front, layer, np.eye(128, dtype=np.float16)), weights[NAME].T) < 1e-3
+    )
 
 
 WRITERS = {
@@ -114,7 +115,7 @@ WRITERS = {
 
 @pytest.mark.parametrize(("tp", "ep"), [(1, 1), (2, 2)])
 @pytest.mark.parametrize("kind", WRITERS)
-def test_a_rank_of_experts_takes_the_models_ids(rng, tmp_path, kind, tp, ep):
+def test_a_rank_of_experts_takes_the_models_ids(front, rng, tmp_path, kind, tp, ep):
     def name(expert, role):
         return f"{PREFIX}.experts.{expert}.{role}_proj"
 
@@ -139,13 +140,13 @@ def test_a_rank_of_experts_takes_the_models_ids(rng, tmp_path, kind, tp, ep):
             middle = as_fp8(hadamard(middle, 32) if kind == "rotated" else middle, groupsize)
             share = (weights * (ids == expert)).sum(axis=1, keepdims=True)
             expected += share * (middle @ w[name(expert, "down")][:, part].T)
-        layer = W4A8MoE.from_checkpoint(tmp_path, PREFIX, tp=tp, ep=ep, rank=rank)
-        assert relative_error(output(layer, x, ids, weights), expected) < ONE_ROUNDING
-        assert layer(*tensors(x[:0], ids[:0], weights[:0])).shape == [0, HIDDEN]
-        assert not output(layer, x, np.full_like(ids, -1), weights).any()
+        layer = front.nn.W4A8MoE.from_checkpoint(tmp_path, PREFIX, tp=tp, ep=ep, rank=rank)
+        assert relative_error(output(front, layer, x, ids, weights), expected) < ONE_ROUNDING
+        assert output(front, layer, x[:0], ids[:0], weights[:0]).shape == (0, HIDDEN)
+        assert not output(front, layer, x, np.full_like(ids, -1), weights).any()
 
 
-def test_gpt_oss_as_published_matches_its_own_experts(rng, tmp_path):
+def test_gpt_oss_as_published_matches_its_own_experts(front, rng, tmp_path):
     transformers, torch = pytest.importorskip("transformers"), pytest.importorskip("torch")
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
     from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
@@ -173,6 +174,6 @@ def test_gpt_oss_as_published_matches_its_own_experts(rng, tmp_path):
     weights = rng.random((tokens, 2), np.float32)
     expected = theirs(*map(torch.from_numpy, (x, ids, weights))).detach().numpy()
     for tp, ep in (1, 1), (2, 2):
-        read = partial(W4A8MoE.from_checkpoint, tmp_path, PREFIX, tp=tp, ep=ep)
-        out = sum(output(read(rank=rank), x, ids, weights) for rank in range(tp * ep))
+        read = partial(front.nn.W4A8MoE.from_checkpoint, tmp_path, PREFIX, tp=tp, ep=ep)
+        out = sum(output(front, read(rank=rank), x, ids, weights) for rank in range(tp * ep))
         assert relative_error(out, expected) < 0.06  # Two roundings to fp8, of 2.7% each.
