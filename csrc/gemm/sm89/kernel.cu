@@ -30,7 +30,7 @@ __device__ __forceinline__ void mma(float (&d)[4], const uint32_t (&a)[4], const
 
 // Later cards widen fp8 for mma. nvcc 12 would do that for many products at once, and spill.
 __device__ __forceinline__ void keep_products_apart() {
-#if __CUDA_ARCH__ >= 900
+#if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ < 13
   __syncwarp();
 #endif
 }
