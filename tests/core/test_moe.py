@@ -76,3 +76,12 @@ def test_wrong_tokens_are_named(rng):
 def test_swiglu_needs_two_whole_halves(width, message):
     with pytest.raises(ValueError, match=message):
         on_host("swiglu_fp8", np.ones((2, width), "f4"), -1, 1.0, np.inf, 0.0)
+
+
+@each_format
+def test_threads_that_share_a_layer_get_the_same_bits(rng, format):
+    layer = Layer(rng, Cpu, format, 4, 288, 160)
+    batches = [layer.tokens(rng, count, 2) for count in (1, 7, 64)] * 3
+    with ThreadPoolExecutor(3) as pool:
+        outputs = list(pool.map(layer.run, batches))
+    assert [it.tobytes() for it in outputs] == [layer.run(it).tobytes() for it in batches]

@@ -5,6 +5,7 @@ A target returns on a clean refusal, and raises on a fault. It writes in the cur
 
 import json
 import math
+import sys
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
@@ -26,6 +27,10 @@ from paddle_tune.store.diff import diff_files
 from paddle_tune.store.results import read_results
 from paddle_tune.sweeping.lookup import BestConfigs
 
+sys.path.append(str(Path(__file__).resolve().parent))  # This file is also run through a link.
+import fuzz_calls
+import fuzz_checkpoints
+
 SAMPLES = Path(__file__).resolve().parents[2] / "tests" / "samples"
 CPU = _core.device_info(_core.CPU)
 CARDS = devices.descriptions("Card", {}) if _core.build_info()["cuda"] else []
@@ -40,6 +45,12 @@ CELLS = [
         _core.fp8_block_op("dense"),
         _core.fp8_block_op("contiguous", 8),
         _core.fp8_block_op("masked", 32),
+        _core.fp8_block_op("offsets", 8),
+        _core.fp8int4_grouped_op("offsets", 128, experts=128),
+        _core.fp8int4_grouped_op("masked", 32, zero_points=True, experts=8),
+        _core.fp8fp4_op(),
+        _core.fp8fp4_op("offsets", 32),
+        _core.fp8fp4_op("masked", 8),
         _core.mixed_mm_op("bfloat16"),
         _core.matmul_op("float16", bias="row"),
     )
@@ -47,7 +58,7 @@ CELLS = [
 
 
 class Target(NamedTuple):
-    read: Callable[[bytes], None]
+    read: Callable[[bytes], object]
     seeds: Callable[[], list[bytes]]
 
 
@@ -229,4 +240,8 @@ TARGETS = {
     "heuristic": Target(read_heuristic, samples("heuristic_v1.json")),
     "sweep_entry": Target(read_sweep_entry, lambda: [b"M=64", b'a=[1,[2.5]] b="x" c=null d=true']),
     "model": Target(read_model, model_configs),
+    "op_call": Target(fuzz_calls.call_op, fuzz_calls.calls),
+    "checkpoint": Target(fuzz_checkpoints.read_checkpoint, fuzz_checkpoints.checkpoints),
+    "shard_header": Target(fuzz_checkpoints.read_header, fuzz_checkpoints.headers),
+    "shard_index": Target(fuzz_checkpoints.read_index, fuzz_checkpoints.indexes),
 }

@@ -1,6 +1,6 @@
 """Builds the core with sanitisers, apart from the checkout, and runs tests or the fuzzer on it.
 
-  address   tests/core under AddressSanitizer and UBSan; the default
+  address   tests/core and tests/checkpoint under AddressSanitizer and UBSan; the default
   thread    the tests with threads under ThreadSanitizer
   fuzz      fuzz.py, guided by the core's coverage too; needs clang++
 
@@ -41,7 +41,10 @@ class Mode(NamedTuple):
 MODES = {
     # The Paddle binding is not built here.
     "address": Mode(
-        "g++", "address,undefined,float-cast-overflow", PYTEST, ("tests/core", "-k", "not paddle")
+        "g++",
+        "address,undefined,float-cast-overflow",
+        PYTEST,
+        ("tests/core", "tests/checkpoint", "-k", "not paddle"),
     ),
     "thread": Mode("g++", "thread", PYTEST, ("tests/core", "-k", "threads and not forked")),
     "fuzz": Mode(

@@ -1,0 +1,157 @@
+"""The fuzzer's checkpoints: their settings, their tensors, a shard's header and the index."""
+
+import json
+import shutil
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from fuzz_tensors import Array, parse, seed
+from safetensors.numpy import save
+
+from paddle_tune import _core
+from paddle_tune.checkpoint import Checkpoint, Weights, read_experts, read_linear
+from paddle_tune.errors import InputError
+
+FOLDER, MLP = Path("checkpoint"), "model.layers.0.mlp"
+LAYER = f"{MLP}.experts.0.down_proj"
+AWQ = {"quant_method": "awq", "group_size": 32}
+
+
+def _write(config: Any, files: dict[str, bytes]) -> None:
+    shutil.rmtree(FOLDER, ignore_errors=True)
+    FOLDER.mkdir()
+    for name, data in (files | {"config.json": json.dumps(config).encode()}).items():
+        (FOLDER / name).write_bytes(data)
+
+
+def _check_operands(it: Weights, expert: Any = ()) -> None:
+    """What the reader gives, the ops must take."""
+    weight, scale = it.weight[expert], it.scale[expert]
+    x, out = np.ones((1, it.k), ml_dtypes.float8_e4m3fn), np.empty((1, it.n), ml_dtypes.bfloat16)
+    if it.variant.format == "int4":
+        zeros = None if it.zero_points is None else it.zero_points[expert]
+        _core.fp8int4_gemm(x, weight, scale, out, zero_points=zeros, groupsize=it.variant.groupsize)
+    elif it.variant.format == "fp8_block":
+        _core.fp8_gemm(x, np.ones((1, scale.shape[1]), np.float32), weight, scale, out)
+    else:  # The exponents' values are for pack_mxfp4 to judge.
+        _core.OPS["pack_mxfp4"].apply([weight, np.full_like(scale, 127), False], np.empty)
+    assert it.bias is None or it.bias[expert].shape == (it.n,)
+
+
+def read_folder() -> int:
+    """Reads it in every way, and gives the number of those that were not refused."""
+    try:
+        checkpoint, count = Checkpoint(FOLDER), 0
+    except InputError:
+        return 0
+    with suppress(InputError):
+        checkpoint.variant(LAYER, 64)
+        assert all(min(size) >= 0 for size in checkpoint.sizes().values())
+    for tp, split in (1, "n"), (2, "n"), (2, "k"):
+        with suppress(InputError):
+            _check_operands(read_linear(checkpoint, LAYER, tp=tp, rank=tp - 1, split=split))
+            count += 1
+    for tp in 1, 2:
+        with suppress(InputError):
+            experts = read_experts(checkpoint, MLP, tp=tp, rank=tp - 1)
+            for weights in experts.gate_up, experts.down:
+                _check_operands(weights, -1)
+            count += 1
+    return count
+
+
+def read_checkpoint(data: bytes) -> int:
+    """Tensors whose names start with a dot belong to each projection of one expert."""
+    if not (described := parse(data)):
+        return 0
+    tensors: dict[str, Array] = {}
+    for name, array in described.tensors.items():
+        owners = [f"0.{it}_proj" for it in ("gate", "up", "down")] if name[:1] == "." else [""]
+        if name.isascii():  # The library writes only valid text.
+            tensors |= {f"{MLP}.experts.{owner}{name}": array for owner in owners}
+    _write(described.fields.get("config"), {"model.safetensors": save(tensors)})
+    return read_folder()
+
+
+def _compressed(**weights: Any) -> dict[str, Any]:
+    group = {"targets": ["Linear", "re:.*proj"], "weights": {"num_bits": 4} | weights}
+    return {"quant_method": "compressed-tensors", "ignore": ["a*"], "config_groups": {"g": group}}
+
+
+def _layouts() -> list[tuple[dict[str, Any], dict[str, str]]]:
+    """Each one's settings and tensors."""
+    gptq = {"quant_method": "gptq", "bits": 4, "group_size": 64, "sym": False, "desc_act": False}
+    modelopt = {"quant_method": "modelopt", "quant_algo": "W4A8_AWQ", "group_size": 64}
+    ernie = {"moe_quant_type": "w4afp8", "hadamard_block_size": 32, "moe_dynamic_quant": False}
+    along_k = {".scales": "float16 K/64 N", ".qzeros": "int32 K/64 N/8", ".bias": "float16 N"}
+    along_n = {".weight_scale": "bfloat16 N K/64"}
+    packed = {".weight_packed": "int32 N K/8", ".weight_zero_point": "int32 N/8 K/64"}
+    smoothed = {".input_scale": "float32", ".pre_quant_scale": "float16 K"}
+    permuted = {".quant_weight": "int8 K/2 N", ".activation_scale": "float32 1"}
+    stacks = {}
+    for name, n in ("gate_up_proj", "N"), ("down_proj", "K"):
+        groups = "N/64" if n == "K" else "K/32"
+        stacks[f"{name}_blocks"] = f"uint8 E {n} {groups} 16"
+        stacks |= {f"{name}_scales": f"uint8 E {n} {groups}", f"{name}_bias": f"bfloat16 E {n}"}
+    return [
+        (AWQ | {"group_size": 64}, {".qweight": "int32 K N/8"} | along_k),
+        (gptq | {"dynamic": {"+:.*qkv": {"bits": 8}}}, {".qweight": "int32 K/8 N"} | along_k),
+        (_compressed(group_size=64, symmetric=False), packed | along_n),
+        (modelopt, {".weight": "uint8 N/2 K"} | along_n | smoothed),
+        (
+            {"quant_method": "w4afp8", "group_size": 128},
+            {".weight": "int8 N K/2", ".weight_scale_inv": "float32 N K/128"},
+        ),
+        (ernie, permuted | {".weight_scale": "float32 N/128 K/128 128"}),
+        (ernie | {"moe_quant_type": "w4a8"}, permuted | {".weight_scale": "float32 N"}),
+        (ernie | {"is_permuted": False}, permuted | {".weight_scale": "float32 K/64 N"}),
+        (
+            _compressed(type="float", group_size=32),
+            {".weight_packed": "uint8 N K/2", ".weight_scale": "uint8 N K/32"},
+        ),
+        (
+            {"quant_method": "fp8", "weight_block_size": [128, 128]},
+            {".weight": "float8_e4m3fn N K", ".weight_scale_inv": "float32 N/128 K/128"},
+        ),
+        ({"quant_method": "mxfp4"}, stacks),
+    ]
+
+
+def checkpoints() -> list[bytes]:
+    sizes, model = {"E": 2, "N": 128, "K": 128}, {"num_experts": 1, "swiglu_limit": 7}
+    return [
+        seed(tensors, sizes, config=model | {"quantization_config": settings})
+        for settings, tensors in _layouts()
+    ]
+
+
+_TENSORS = {
+    f"{LAYER}.qweight": np.ones((32, 2), np.int32),
+    f"{LAYER}.qzeros": np.ones((1, 2), np.int32),
+    f"{LAYER}.scales": np.ones((1, 16), np.float16),
+}
+_SHARD = save(_TENSORS)
+_HEADER_END = 8 + int.from_bytes(_SHARD[:8], "little")
+
+
+def read_header(data: bytes) -> int:
+    shard = len(data).to_bytes(8, "little") + data + _SHARD[_HEADER_END:]
+    _write({"quantization_config": AWQ}, {"model.safetensors": shard})
+    return read_folder()
+
+
+def headers() -> list[bytes]:
+    return [_SHARD[8:_HEADER_END]]
+
+
+def read_index(data: bytes) -> int:
+    files = {"a.safetensors": _SHARD, "model.safetensors.index.json": data}
+    _write({"quantization_config": AWQ}, files)
+    return read_folder()
+
+
+def indexes() -> list[bytes]:
+    return [json.dumps({"weight_map": dict.fromkeys(_TENSORS, "a.safetensors")}).encode()]
