@@ -82,6 +82,8 @@ def read_experts(
     is_gpt_oss = isinstance(output, StackedMxfp4)
     with naming(prefix):
         limit = source.config.get("swiglu_limit", _GPT_OSS_LIMIT if is_gpt_oss else 0.0)
+        if not limit >= 0:
+            raise source.config.bad("swiglu_limit", "above 0, or 0 for none")
         is_gpt_oss |= source.config.values.get("hidden_act") == "swigluoai"
     activation: Literal["swiglu", "swigluoai"] = "swigluoai" if is_gpt_oss else "swiglu"
     return Experts(gate_up.whole(), down.whole(), first, count, total, activation, limit or None)

@@ -1,6 +1,7 @@
 """A part of a checkpoint's JSON settings, whose values are checked as they are read."""
 
 import re
+import sys
 from typing import Any, TypeVar
 
 from paddle_tune.errors import InputError, excerpt
@@ -28,7 +29,7 @@ class Section:
     def get(self, key: str, default: Value) -> Value:
         """The value, which must have the default's type."""
         value = self.values.get(key, default)
-        if type(default) is float and type(value) is int:
+        if type(default) is float and type(value) is int and abs(value) <= sys.float_info.max:
             value = float(value)
         if type(value) is not type(default):
             raise self.bad(key, _KINDS[type(default)])

@@ -1,6 +1,7 @@
 """The tensors in a folder's safetensors files, whose bytes are read only where they are used."""
 
 import math
+import os
 import re
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -129,7 +130,7 @@ def _read_index(path: Path) -> dict[str, str]:
 
 
 def _read_headers(path: Path) -> dict[str, Header]:
-    if not path.is_file():
+    if not os.path.isfile(path):  # Path.is_file raises on a name that is too long.
         raise InputError(f"the shard {path} is missing; download it")
     try:
         with safe_open(path, framework="np") as file:

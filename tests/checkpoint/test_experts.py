@@ -168,3 +168,18 @@ def test_experts_that_do_not_stack(tmp_path, rng):
             read(changed, **arguments)
     uncalibrated = read(without("2.down_proj.input_scale"))
     assert uncalibrated.down.x_scale is None and uncalibrated.gate_up.x_scale.shape == (E,)
+
+
+@pytest.mark.parametrize("limit", [10**400, float("nan"), -1], ids=["huge", "nan", "negative"])
+def test_a_swiglu_limit_that_no_op_takes_is_refused(rng, tmp_path, limit):
+    tensors, *_, quantization = experts_of("awq", rng)
+    with pytest.raises(InputError, match=r"swiglu_limit.* but must be"):
+        read_experts(save(tmp_path, tensors, quantization, swiglu_limit=limit), MLP)
+
+
+def test_an_index_that_names_an_impossible_shard_is_refused(rng, tmp_path):
+    tensors, *_, quantization = experts_of("awq", rng)
+    index = save(tmp_path, tensors, quantization) / "model.safetensors.index.json"
+    index.write_text(json.dumps({"weight_map": dict.fromkeys(tensors, "a" * 300)}))
+    with pytest.raises(InputError, match="is missing"):
+        read_experts(tmp_path, MLP)

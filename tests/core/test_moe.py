@@ -1,10 +1,12 @@
 """The MoE layer on the CPU."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import reference
 from expert_calls import FP8, G128, MXFP4, Cpu, on_host
-from moe_checks import Layer, MoeChecks
+from moe_checks import Layer, MoeChecks, each_format
 
 import paddle_tune
 from paddle_tune import _core
