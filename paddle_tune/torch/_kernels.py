@@ -13,7 +13,6 @@ from paddle_tune.torch._fakes import fake_outputs, refuse_unloaded
 DTYPES = {
     str(it).removeprefix("torch."): it for it in vars(torch).values() if isinstance(it, torch.dtype)
 }
-_CPU = torch.device("cpu")
 _READ_WITH_STRIDES = "lhs_scales"
 
 
@@ -23,10 +22,11 @@ class _Kernel:
             return [at for at, (_, kind, _) in enumerate(ARGUMENTS[op.name]) if kind in kinds]
 
         self._name, self._apply, self._on_host = op.name, op.apply, op.on_host
+        self._takes_any_dtype = op.name == "gather_rows"
         self._written, self._read = places("written"), places("tensor", "optional")
         self._dense = [at for at in self._read if ARGUMENTS[op.name][at][0] != _READ_WITH_STRIDES]
 
-    def __call__(self, given: Sequence[Any]) -> list[torch.Tensor]:
+    def run(self, given: Sequence[Any]) -> list[torch.Tensor]:
         arguments = list(given)
         for at in self._dense:
             if (tensor := arguments[at]) is not None:
@@ -34,34 +34,37 @@ class _Kernel:
         first = arguments[0]
         if first.is_meta:
             return fake_outputs(self._name, arguments)
-        if first.is_conj() or first.is_neg():  # The view's memory does not hold its values.
+        if self._takes_any_dtype:  # A lazily conjugated view's memory does not hold its values.
             arguments[0] = first.resolve_conj().resolve_neg()
-        home = first.device if first.numel() else self._device_of_data(arguments)
+        home = first if first.numel() else self._first_with_data(arguments)
         if self._on_host:
-            for at in self._read:
-                arguments[at] = arguments[at].cpu()
-            return [output.to(home) for output in self._launch(arguments, _CPU)]
-        outputs = self._launch(arguments, home)
+            return [output.to(home.device) for output in self._run_on_host(arguments)]
+
+        def allocate(shape: list[int], dtype: str) -> torch.Tensor:
+            # Torch reuses freed memory in stream order, so a workspace may go before its kernel.
+            return home.new_empty(size=shape, dtype=DTYPES[dtype])  # Keywords parse faster.
+
+        # As Triton does: torch.cuda.current_stream() alone takes several microseconds.
+        stream = torch._C._cuda_getCurrentRawStream(home.get_device()) if home.is_cuda else 0
+        outputs = self._apply(arguments, allocate, stream)
         for at in self._written:
             torch.autograd.graph.increment_version(arguments[at])
         return outputs
 
-    def _device_of_data(self, arguments: list[Any]) -> torch.device:
+    def _first_with_data(self, arguments: list[Any]) -> torch.Tensor:
         """An empty tensor may be on any device."""
         tensors = (arguments[at] for at in self._read if arguments[at] is not None)
-        return next((it for it in tensors if it.numel()), arguments[0]).device
+        return next((it for it in tensors if it.numel()), arguments[0])
 
-    def _launch(self, arguments: list[Any], device: torch.device) -> list[torch.Tensor]:
-        def allocate(shape: list[int], dtype: str) -> torch.Tensor:
-            # Torch reuses freed memory in stream order, so a workspace may go before its kernel.
-            return torch.empty(shape, dtype=DTYPES[dtype], device=device)
-
-        # As Triton does: torch.cuda.current_stream() alone takes several microseconds.
-        stream = torch._C._cuda_getCurrentRawStream(device.index) if device.type == "cuda" else 0
-        return self._apply(arguments, allocate, stream)
+    def _run_on_host(self, arguments: list[Any]) -> list[torch.Tensor]:
+        for at in self._read:
+            arguments[at] = arguments[at].cpu()
+        return self._apply(
+            arguments, lambda shape, dtype: torch.empty(shape, dtype=DTYPES[dtype], device="cpu")
+        )
 
 
-_KERNELS = {name: _Kernel(op) for name, op in _core.OPS.items()}
+_KERNELS = {name: _Kernel(op).run for name, op in _core.OPS.items()}
 
 
 def _run(op: str, arguments: Sequence[Any]) -> list[torch.Tensor]:

@@ -4,6 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._C import (
+    _are_functorch_transforms_active,
+    _is_torch_function_mode_enabled,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+)
+from torch.compiler import is_dynamo_compiling
 
 from paddle_tune.frontend.arguments import ARGUMENTS, Checks
 from paddle_tune.frontend.calls import caller
@@ -71,12 +78,12 @@ _traced_checks = _TracedChecks(TORCH)
 def call(op: str, *given: Any) -> list[torch.Tensor]:
     """Skips the dispatcher, which would double the host time, unless something needs to see it."""
     if not (
-        torch.compiler.is_compiling()
+        is_dynamo_compiling()
         or not _ORDINARY_TYPES.issuperset(map(type, given))
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._is_torch_function_mode_enabled()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
+        or _len_torch_dispatch_stack()
+        or _is_torch_function_mode_enabled()
+        or _are_functorch_transforms_active()
+        or _is_tracing()
     ):
         return _call_directly(op, *given)
     result = _REGISTERED[op](*_traced_checks.arguments(op, given))

@@ -162,7 +162,7 @@ def test_transposed_weights_and_strided_scales_are_not_copied(rng):
         ops.fp8_gemm((lhs, column_major), (rhs, rhs_scales), out)
         ops.matmul(a, stored.T)
     names = {event.name for event in profile.events()}
-    assert "aten::empty" in names and "aten::copy_" not in names
+    assert "aten::new_empty" in names and "aten::copy_" not in names
 
 
 def test_a_compiled_call_gets_the_cores_error(rng):
