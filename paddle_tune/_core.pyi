@@ -201,6 +201,9 @@ def predictions(
 def last_rung(op: str, m: int, n: int, k: int, device: _Device) -> int:
     """Where the op's ladder ends. A cell past it that has no entry takes the highest one below."""
 
+def lowest_stand_in(op: str, m: int, n: int, k: int, device: _Device) -> int:
+    """The lowest rung that such a cell may take."""
+
 def why_unusable(op: str, m: int, n: int, k: int, device: _Device, config: str) -> str | None: ...
 def workspace_bytes(op: str, m: int, n: int, k: int, device: _Device, config: str) -> int: ...
 def parse_config(config: str) -> tuple[str, dict[str, int]]: ...

@@ -197,6 +197,9 @@ void bind_cells(py::module_& module) {
   define_query(
       module, "last_rung", Rows::kRung,
       +[](const SearchSpace& space) { return space.last_rung(); });
+  define_query(
+      module, "lowest_stand_in", Rows::kRung,
+      +[](const SearchSpace& space) { return space.lowest_stand_in(); });
   define_query(module, "why_unusable", Rows::kRung, &why_unusable, "config"_a);
   define_query(module, "workspace_bytes", Rows::kExact, &workspace_bytes, "config"_a);
 }

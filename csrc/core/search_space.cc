@@ -1,5 +1,7 @@
 #include "core/search_space.h"
 
+#include <algorithm>
+
 #include "core/checks.h"
 
 namespace paddle_tune {
@@ -13,6 +15,14 @@ std::vector<SearchSpace::Factory>& factories() {
 }  // namespace
 
 SearchSpace::Registration::Registration(Factory factory) { factories().push_back(factory); }
+
+int64_t SearchSpace::lowest_stand_in() const {
+  if (device().index != kCpu) return last_rung();
+  // The CPU's default ladder (tuning/plan.py) ends at M = 128, or where a call passes 2.5e8 flops.
+  // A quarter of that allows for the step between two rungs, and for uneven routing.
+  const double rows = 2.5e8 / 4 / (2.0 * groups() * cell().n * cell().k);
+  return std::clamp(rows, 1.0, 128.0);
+}
 
 std::unique_ptr<SearchSpace> SearchSpace::of(const Cell& cell, const DeviceInfo& device) {
   if (cell.m < 1 || cell.n < 1 || cell.k < 1) {

@@ -33,6 +33,8 @@ class SearchSpace {
   virtual int groups() const = 0;  // How many GEMMs of the cell's size one call does.
   // Where the op's ladder ends. A cell past it that has no entry takes the highest one below.
   virtual int64_t last_rung() const = 0;
+  // The lowest rung whose entry may serve such a cell. Those below are tuned for decode.
+  int64_t lowest_stand_in() const;
 
   // As in Backend, over all the families that run on the device.
   virtual std::vector<Config> candidates() const = 0;

@@ -94,8 +94,7 @@ Lookup look_up(const SearchSpace& space) {
   const Lookup own = look_up_key(cell.key(), space);
   const bool has_entry = own.finding == Finding::kUsable || own.finding == Finding::kUnusable;
   if (has_entry || cell.m <= space.last_rung()) return own;
-  // A GPU's low rungs are tuned for decode. The CPU's ladder ends wherever calls get slow.
-  const int64_t lowest = space.device().index == kCpu ? 1 : space.last_rung();
+  const int64_t lowest = space.lowest_stand_in();
   for (auto rung = kLadder.rbegin(); rung != kLadder.rend() && *rung >= lowest; ++rung) {
     if (*rung >= bucket(space.cell().m)) continue;
     cell.m = *rung;

@@ -57,7 +57,8 @@ def stand_ins(cell: Cell, on_cpu: bool) -> list[Cell]:
     last = registry.parse(cell.op).last_rung
     if cell.m <= last:
         return []
-    rungs = [m for m in reversed(_core.LADDER) if m < cell.m and (on_cpu or m >= last)]
+    lowest = _core.lowest_stand_in(*cell, _core.CPU) if on_cpu else last
+    rungs = [m for m in reversed(_core.LADDER) if lowest <= m < cell.m]
     return [cell._replace(m=m) for m in rungs]
 
 

@@ -69,7 +69,7 @@ def test_the_same_bits_each_time_also_from_two_threads(rng, name):
 
 @each_op
 def test_an_entry_for_few_rows_leaves_many_to_the_heuristic(rng, tmp_path, name):
-    few, many = (call_of(name, rng, m, 16, 16) for m in (8, 1024))
+    few, many = (call_of(name, rng, m, 16, 16) for m in (8, 2048))
     paddle_tune.load(write(tmp_path / "f", {few.cell: candidates(few)[-1]}))
     assert few.is_right(few.run()) and many.is_right(many.run())
     assert (counts(), paddle_tune.stats()["missed"]) == ((1, 1), [many.cell.key])

@@ -1,5 +1,6 @@
 """A masked call whose expected_m is a server's capacity, far past the tuned ladder."""
 
+import itertools
 import json
 
 import numpy as np
@@ -12,6 +13,7 @@ from paddle_tune import _core
 from paddle_tune.store import config_file
 from paddle_tune.store.cell import LADDER, Cell
 from paddle_tune.tuning import plan
+from paddle_tune.tuning.op import Shape
 
 CELL = Cell("fp8_grouped_masked.e2", 1, 64, 96)
 CPU = _core.device_info(_core.CPU)["name"]
@@ -23,7 +25,7 @@ pytestmark = pytest.mark.usefixtures("in_tmp_path")
 def test_tune_verify_ensure_tuned_and_the_call_agree(tmp_path):
     model = write_json(tmp_path / "config.json", TINY_MODEL | {"num_local_experts": 2})
     tune = "grouped", "--model", model, "--layout", "masked", "--device", "cpu", "--m"
-    assert run(*tune, 4).status == 0
+    assert run(*tune, 128).status == 0
     assert "2 already tuned" in run(*tune, 4096).err
     verify = "verify", config_file.DEFAULT_PATH, "--model", model, "--device", "cpu", "--no-run"
     for m, missing in (4096, 0), (1024, 2):
@@ -57,3 +59,11 @@ def test_the_plan_knows_which_entries_the_core_tries(op):
 
 def test_on_a_gpu_no_decode_rung_stands_in():
     assert [it.m for it in plan.stand_ins(CELL._replace(m=3072), on_cpu=False)] == [2048, 1024]
+
+
+@pytest.mark.parametrize("op", ["fp8_grouped_masked", "fp8int4_grouped_masked"])
+def test_on_the_cpu_the_end_of_the_default_ladder_stands_in(op):
+    for experts, n, k in itertools.product([1, 3, 64], [32, 384, 4096], [128, 1024]):
+        last = plan.cells_of([Shape(f"{op}.e{experts}", n, k)], on_cpu=True)[-1]
+        assert last in plan.stand_ins(last._replace(m=4096), on_cpu=True)
+    assert plan.stand_ins(CELL._replace(m=2048), on_cpu=True)[-1].m == 128
