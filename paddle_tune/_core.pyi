@@ -105,6 +105,14 @@ class Op:
 
 OPS: dict[str, Op]
 
+def direct_caller(
+    entry: int, ops: dict[str, Op], fallback: Callable[..., list[Any]]
+) -> Callable[..., list[Any]]:
+    """Gives call(name, *arguments), through the address of a binding's `DirectEntry`.
+
+    `fallback` gets the calls that the binding leaves alone. See csrc/bindings/direct_call.h.
+    """
+
 # Devices and the build
 
 class DeviceInfo(TypedDict):

@@ -1,15 +1,25 @@
 // Registers each of the core's schemas as a Paddle custom op, paddle_tune_<name>. They turn
 // Paddle's tensors into the core's views, allocate outputs and translate errors; every check and
-// choice is the core's. paddle_tune/ops/ is their only caller.
+// choice is the core's. paddle_tune/ops/ is their only caller. An eager call goes around Paddle's
+// dispatch, which copies the description of every library's custom ops each time.
 #include <array>
 
+#include "bindings/direct_call.h"
 #include "bindings/paddle_tensor.h"
 #include "core/schema.h"
+
+// What Paddle's own extensions call. Its paddle/utils/pybind.h would need Python's headers.
+namespace paddle::pybind {
+bool PyCheckTensor(_object*);
+paddle::Tensor& CastPyArg2Tensor(_object*, ssize_t position);
+_object* ToPyObject(const paddle::Tensor&, bool none_if_uninitialized);
+}  // namespace paddle::pybind
 
 namespace paddle_tune {
 namespace {
 
 using Kind = Parameter::Kind;
+using Tensors = std::vector<paddle::Tensor>;
 using Sizes = std::vector<int64_t>;
 using DataTypes = std::vector<paddle::DataType>;
 using Attributes = std::vector<paddle::any>;
@@ -34,7 +44,7 @@ Call call_with(const Schema& schema, const Attributes& attributes) {
 }
 
 // An empty tensor may be on any device. A pinned one counts as on the CPU.
-paddle::Place place_of(const std::vector<paddle::Tensor>& inputs) {
+paddle::Place place_of(const Tensors& inputs) {
   const paddle::Tensor* chosen = nullptr;
   for (const paddle::Tensor& input : inputs) {
     if (!input.has_allocation()) continue;
@@ -43,24 +53,23 @@ paddle::Place place_of(const std::vector<paddle::Tensor>& inputs) {
   return chosen && chosen->is_gpu() ? chosen->place() : paddle::CPUPlace();
 }
 
-void run(const Schema& schema, paddle::CustomOpKernelContext& context) {
-  const std::vector<paddle::Tensor>& inputs = *context.AllMutableInput();
+Tensors run(const Schema& schema, Call& call, const Tensors& inputs, std::string_view config) {
   const paddle::Place home = place_of(inputs);
   const bool on_gpu = home.GetType() == phi::AllocationType::GPU;
   // Paddle's stream and allocator are those of the current GPU, whatever a place says.
   const DeviceGuard guard(device_info(on_gpu && !schema.on_host ? home.GetDeviceId() : kCpu).index);
   const paddle::Place place = schema.on_host ? paddle::CPUPlace() : home;
 
-  Call call = call_with(schema, context.Attrs());
   CallOptions options;
+  options.config = config;
   // Paddle reuses freed memory in stream order, so these may go while a kernel is still queued.
-  std::vector<paddle::Tensor> temporaries, outputs;
+  Tensors temporaries, outputs;
   for (size_t i = 0; i < inputs.size(); ++i) {
     const Parameter& parameter = schema.inputs[i];
     const paddle::Tensor* input = &inputs[i];
     if (parameter.kind == Kind::kOptional && !input->has_allocation()) continue;
     Tensor& tensor = call.tensor(parameter) = view(*input);
-    // Paddle has made an eager call's inputs row-major, but not those in a static program.
+    // An eager call's inputs are row-major by now, but not those in a static program.
     if (!parameter.takes_strides && !tensor.is_contiguous()) {
       tensor = view(*(input = &temporaries.emplace_back(input->contiguous())));
     }
@@ -76,7 +85,6 @@ void run(const Schema& schema, paddle::CustomOpKernelContext& context) {
     outputs.push_back(paddle::empty(shape, paddle_dtype(call.dtype_of(output)), place));
     call.tensor(output) = view(outputs.back());
   }
-  if (schema.tuned) options.config = paddle::any_cast<const std::string&>(context.Attrs().back());
   options.allocate_workspace = [&](size_t bytes) {
     const Sizes shape = {static_cast<int64_t>(bytes)};
     return temporaries.emplace_back(paddle::empty(shape, paddle::DataType::INT8, place)).data();
@@ -86,15 +94,42 @@ void run(const Schema& schema, paddle::CustomOpKernelContext& context) {
   if (schema.on_host && on_gpu) {
     for (paddle::Tensor& output : outputs) output = output.copy_to(home, /*blocking=*/true);
   }
-  if (!outputs.empty()) context.ValidateAndAssignOutputs(outputs);
+  return outputs;
 }
 
 void run_for_python(const Schema& schema, paddle::CustomOpKernelContext& context) {
   try {
-    run(schema, context);
+    Call call = call_with(schema, context.Attrs());
+    std::string_view config;
+    if (schema.tuned) config = paddle::any_cast<const std::string&>(context.Attrs().back());
+    const Tensors outputs = run(schema, call, *context.AllMutableInput(), config);
+    if (!outputs.empty()) context.ValidateAndAssignOutputs(outputs);
   } catch (const Error& error) {
     throw_for_python(error);
   }
+}
+
+bool run_directly(DirectCall& direct) {
+  Tensors inputs(direct.inputs.size()), outputs;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (!direct.inputs[i]) continue;
+    if (!paddle::pybind::PyCheckTensor(direct.inputs[i])) return false;
+    inputs[i] = paddle::pybind::CastPyArg2Tensor(direct.inputs[i], i);
+    if (!inputs[i].is_dense_tensor()) return false;  // Paddle gathers a distributed one.
+  }
+  direct.without_gil([&] {
+    for (paddle::Tensor& input : inputs) {
+      if (input.initialized() && !input.is_contiguous()) input = input.contiguous();
+    }
+    outputs = run(direct.schema, direct.call, inputs, direct.config);
+  });
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (direct.schema.inputs[i].kind == Kind::kWritten) inputs[i].bump_inplace_version();
+  }
+  for (const paddle::Tensor& output : outputs) {
+    direct.outputs.push_back(paddle::pybind::ToPyObject(output, false));
+  }
+  return true;
 }
 
 // An exception in inference aborts the process. So bad shapes give unknown sizes here, and the
@@ -189,4 +224,15 @@ constexpr size_t kMostOps = 64;
 const bool registered = register_all(std::make_index_sequence<kMostOps>());
 
 }  // namespace
+
+extern "C" bool paddle_tune_run_directly(DirectCall& direct) {
+  try {
+    return run_directly(direct);
+  } catch (const Error&) {
+    throw;
+  } catch (const std::exception&) {
+    return false;  // Paddle's own, such as for want of memory. Its dispatch raises the right type.
+  }
+}
+
 }  // namespace paddle_tune

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "bindings/direct_call.h"
 #include "bindings/python.h"
 #include "bindings/python_arguments.h"
 #include "bindings/python_tensor.h"
@@ -126,12 +127,14 @@ class Function {
   std::vector<std::string_view> names_;
 };
 
+void check_count(const Schema& schema, size_t given) {
+  const size_t needed = schema.inputs.size() + schema.attributes.size() + schema.tuned;
+  if (given != needed) fail<TypeError>(schema.name, " takes ", needed, " arguments, not ", given);
+}
+
 py::list apply(const Schema& schema, py::sequence arguments, py::handle allocate,
                uintptr_t stream) {
-  const size_t needed = schema.inputs.size() + schema.attributes.size() + schema.tuned;
-  if (arguments.size() != needed) {
-    fail<TypeError>(schema.name, " takes ", needed, " arguments, not ", arguments.size());
-  }
+  check_count(schema, arguments.size());
   PyCall call(schema);
   size_t next = 0;
   for (const Parameter& input : schema.inputs) call.set(input, arguments[next++]);
@@ -154,6 +157,40 @@ py::list apply(const Schema& schema, py::sequence arguments, py::handle allocate
   return outputs;
 }
 
+void without_gil(const std::function<void()>& work) {
+  const py::gil_scoped_release release;
+  work();
+}
+
+// Gives the outputs and then the written tensors, or None if the binding leaves the call alone.
+py::object call_directly(DirectEntry entry, const Schema& schema, const py::args& given) {
+  check_count(schema, given.size() - 1);
+  PyObject* const* next = PySequence_Fast_ITEMS(given.ptr()) + 1;
+  PyCall call(schema);
+  DirectCall direct{schema, call, {}, without_gil};
+  direct.inputs.assign(next, next + schema.inputs.size());
+  std::replace(direct.inputs.begin(), direct.inputs.end(), Py_None,
+               static_cast<PyObject*>(nullptr));
+  next += schema.inputs.size();
+  for (const Parameter& attribute : schema.attributes) call.set(attribute, *next++);
+  if (schema.tuned) direct.config = converted<std::string_view>("config", *next);
+  if (!entry(direct)) return py::none();
+  py::list results;
+  for (PyObject* output : direct.outputs) results.append(py::reinterpret_steal<py::object>(output));
+  for (size_t i = 0; i < direct.inputs.size(); ++i) {
+    if (schema.inputs[i].kind == Kind::kWritten) results.append(py::handle(direct.inputs[i]));
+  }
+  return std::move(results);
+}
+
+py::object direct_caller(uintptr_t entry, py::dict ops, py::object fallback) {
+  return py::cpp_function([=](py::args given) -> py::object {
+    const Schema& schema = ops[given[0]].cast<const Schema&>();
+    py::object results = call_directly(reinterpret_cast<DirectEntry>(entry), schema, given);
+    return results.is_none() ? fallback(*given) : results;
+  });
+}
+
 }  // namespace
 
 void bind_ops(py::module_& module) {
@@ -173,6 +210,7 @@ void bind_ops(py::module_& module) {
     module.def(schema.name.c_str(), Function(schema));
   }
   module.attr("OPS") = ops;
+  module.def("direct_caller", &direct_caller, "entry"_a, "ops"_a, "fallback"_a);
 }
 
 }  // namespace paddle_tune

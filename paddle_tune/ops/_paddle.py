@@ -1,5 +1,6 @@
 """Imports Paddle, registers the custom ops with it, and calls them."""
 
+import ctypes
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
@@ -23,8 +24,19 @@ WRITTEN = {
     if op.in_paddle
 }
 
-paddle.utils.cpp_extension.load_op_meta_info_and_register_op(str(binding.find_library()))
-_run_custom_op = paddle._C_ops._run_custom_op
+_library = str(binding.find_library())
+paddle.utils.cpp_extension.load_op_meta_info_and_register_op(_library)
+_dispatch = paddle._C_ops._run_custom_op
+
+
+def direct_caller(fallback: Callable[..., list[Tensor]]) -> Callable[..., list[Tensor]]:
+    """Like Paddle's eager dispatch, without its copy of every custom op's description."""
+    entry = ctypes.cast(ctypes.CDLL(_library).paddle_tune_run_directly, ctypes.c_void_p).value
+    assert entry
+    return _core.direct_caller(entry, {PREFIX + it: _core.OPS[it] for it in WRITTEN}, fallback)
+
+
+_run_custom_op = direct_caller(_dispatch)
 
 
 def run(op: str, arguments: Sequence[Any]) -> list[Tensor]:
@@ -34,7 +46,7 @@ def run(op: str, arguments: Sequence[Any]) -> list[Tensor]:
         for index, name in WRITTEN[op].items():
             _refuse_strided(name, arguments[index])
     try:
-        outputs: list[Tensor] = _run_custom_op(PREFIX + op, *arguments)
+        outputs: list[Tensor] = (_run_custom_op if is_eager else _dispatch)(PREFIX + op, *arguments)
     except RuntimeError as error:
         if str(error).startswith(_UNTUNED):
             raise _core.UntunedError(str(error).removeprefix(_UNTUNED)) from None

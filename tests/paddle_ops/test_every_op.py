@@ -118,6 +118,61 @@ def test_an_idle_rank_has_no_rows_and_no_indices(rng, run):
     assert run(Model(gemm), inputs, None).shape == [0, N]
 
 
+ROWS_OF = {  # Where an op's inputs have their rows, and which input is its routing.
+    "fp8fp4_gemm": ({0: 0}, None),
+    "fp8int4_grouped_gemm": ({0: 0}, 3),
+    "fp8fp4_grouped_gemm": ({0: 0}, 4),
+    "fp8int4_grouped_gemm_masked": ({0: 1}, 3),
+    "fp8fp4_grouped_gemm_masked": ({0: 1}, 4),
+    "swiglu_fp8": ({0: 0}, None),
+    "moe": ({0: 0, 1: 0, 2: 0}, None),
+}
+
+
+@pytest.mark.parametrize("run", [eager, compiled, saved])
+@pytest.mark.parametrize("name", ROWS_OF)
+def test_no_rows_and_empty_routing(rng, tmp_path, name, run):
+    (function, inputs), (axes, routing) = calls(rng)[name], ROWS_OF[name]
+    full = paddle.utils.flatten(function(*tensors(*inputs)))
+    for index, axis in axes.items():
+        inputs[index] = inputs[index].take([], axis)
+    if routing:
+        inputs[routing] = np.zeros_like(inputs[routing])
+    results = paddle.utils.flatten(run(Model(function), tensors(*inputs), tmp_path))
+    assert [(it.dtype, list(it.shape)) for it in results] == [
+        (it.dtype, [0 if axis == axes[0] else size for axis, size in enumerate(it.shape)])
+        for it in full
+    ]
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_an_eager_call_needs_no_dispatch_and_gives_its_bits(rng, monkeypatch, name):
+    """Paddle's dispatch takes longer with every op that any library registers."""
+    function, inputs = calls(rng)[name]
+    results = []
+    for run in ops._paddle.direct_caller(fallback=None), paddle._C_ops._run_custom_op:
+        monkeypatch.setattr(ops._paddle, "_run_custom_op", run)
+        results.append(paddle.utils.flatten(function(*tensors(*inputs))))
+    assert all(same_bits(*pair) for pair in zip(*results, strict=True))
+
+
+def test_overlapping_rows_and_a_trainable_input():
+    x = paddle.randn([80])
+    x.stop_gradient = False
+    windows = x.unfold(0, 32, 16)
+    results = ops.quantize_fp8(windows)
+    assert all(map(same_bits, results, reference.quantize_fp8(windows.numpy())))
+    assert [(it.stop_gradient, it.is_leaf, it.grad) for it in results] == [(True, True, None)] * 2
+    (results[1].sum() * x).sum().backward()
+    assert x.grad.shape == [80]
+
+
+def test_want_of_memory_is_a_memory_error():
+    rows, index = paddle.empty([1, 2**28], "int8"), paddle.zeros([2**22], "int32")
+    with pytest.raises(MemoryError):
+        ops.gather_rows(rows, index)
+
+
 def test_an_empty_optional_tensor_is_not_taken_for_none(rng):
     with pytest.raises(ValueError, match=r"bias has shape \[0\]"):
         ops.addmm(paddle.zeros([0]), paddle.ones([M, K]), paddle.ones([K, N]))
