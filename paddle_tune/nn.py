@@ -9,7 +9,7 @@ import numpy as np
 from paddle_tune import ops
 from paddle_tune.checkpoint.tensors import Array
 from paddle_tune.frontend.layers import LinearLayer, MoeLayer, PackedLayer
-from paddle_tune.frontend.layers.state import as_dtype, check_stored
+from paddle_tune.frontend.layers.state import Slot, check_stored, checked_array
 from paddle_tune.ops._paddle import Tensor, paddle
 from paddle_tune.ops._shared import shared
 
@@ -53,8 +53,8 @@ class _PaddleLayer(PackedLayer, paddle.nn.Layer):  # type: ignore[misc]
                 tensor.set_value = partial(
                     check_stored, name, self._state_version(), self._settings
                 )
-            elif shared.dtype_of(tensor) in _BITS:
-                tensor.set_value = partial(_set_bits, weakref.ref(tensor))
+            elif shared.dtype_of(tensor) in _BITS or name.endswith("zero_points"):
+                tensor.set_value = partial(_set_checked, name, weakref.ref(tensor))
 
 
 class W4A8Linear(LinearLayer, _PaddleLayer):
@@ -105,7 +105,8 @@ def _tensor(array: Array) -> Tensor:
     return paddle.to_tensor(array.view(_BITS[dtype])).view(dtype)
 
 
-def _set_bits(target: Any, value: Any) -> None:
+def _set_checked(name: str, target: Any, value: Any) -> None:
     """`paddle.load` gives float8 as int8, which Paddle's own set_value refuses."""
-    array = as_dtype(np.asarray(value), shared.dtype_of(target()))
-    paddle.Tensor.set_value(target(), _tensor(array))
+    tensor = target()
+    slot = Slot(list(tensor.shape), shared.dtype_of(tensor))
+    paddle.Tensor.set_value(tensor, _tensor(checked_array(name, np.asarray(value), slot)))

@@ -13,6 +13,7 @@ import paddle
 from numpy.typing import NDArray
 
 from paddle_tune import ops
+from paddle_tune.nn import W4A8MoE
 
 M, N, K, EXPERTS = 256, 384, 512, 2
 BOUND = 2e-2  # The two devices may round an activation to different fp8 values.
@@ -63,6 +64,67 @@ def layers() -> dict[str, Layer]:
         "addmm": lambda x: ops.addmm(bias, x.astype("bfloat16"), half),
         "mixed_mm": lambda x: ops.mixed_mm(x.astype("bfloat16"), int8.T, bias),
         "gather_rows": lambda x: ops.gather_rows(x, index),
+    } | expert_layers()
+
+
+def expert_layers() -> dict[str, Layer]:
+    """4-bit experts, MXFP4 and the MoE layer, on the current device."""
+    rng, rows = np.random.default_rng(7), M // EXPERTS
+    offsets = paddle.to_tensor(np.array([0, 3, M]))
+    counts = paddle.to_tensor(np.full(EXPERTS, rows, np.int32))
+    ids = paddle.to_tensor(rng.integers(-1, EXPERTS + 1, (M, 2)))
+    routing = ids, paddle.to_tensor(normal(8, M, 2))
+
+    def int4(n: int, k: int) -> tuple[paddle.Tensor, ...]:
+        return ops.quantize_int4(paddle.to_tensor(normal(n, EXPERTS, k, n) / k**0.5), 128)
+
+    def fp8(n: int, k: int) -> tuple[paddle.Tensor, ...]:
+        return ops.quantize_fp8_blocks(paddle.to_tensor(normal(n, EXPERTS, n, k) / k**0.5))
+
+    def mxfp4(n: int, k: int, stack: tuple[int, ...] = (EXPERTS,)) -> tuple[paddle.Tensor, ...]:
+        codes = rng.integers(0, 256, (*stack, n, k // 2), np.uint8)
+        exponents = rng.integers(119, 123, (*stack, n, k // 32), np.uint8)
+        return ops.pack_mxfp4(paddle.to_tensor(codes), paddle.to_tensor(exponents))
+
+    def gemm(op: Callable[..., paddle.Tensor], *operands: object, **options: object) -> Layer:
+        def layer(x: paddle.Tensor) -> paddle.Tensor:
+            is_masked = op.__name__.endswith("masked")
+            data, x_scale = ops.quantize_fp8(x.reshape([EXPERTS, rows, K]) if is_masked else x)
+            return op(data, *operands, x_scale=x_scale, **options)
+
+        return layer
+
+    def moe(make: Callable[[int, int], tuple[paddle.Tensor, ...]], **options: object) -> Layer:
+        weights = make(2 * N, K), make(K, N)
+        return lambda x: ops.moe(x.astype("bfloat16"), *routing, *weights, **options)
+
+    def rotated_moe() -> Layer:
+        layer = W4A8MoE(EXPERTS, K, N, groupsize=128, hadamard_block_size=32)
+        layer.gate_up_weight, layer.gate_up_scale = int4(2 * N, K)
+        layer.down_weight, layer.down_scale = int4(K, N)
+        return lambda x: layer(x, *routing)
+
+    def swiglu(x: paddle.Tensor) -> paddle.Tensor:
+        data, scales = ops.swiglu_fp8(x)
+        return data.astype("float32") * scales.unsqueeze(-1)
+
+    weight, scale = int4(N, K)
+    half = ops.shard_int4(weight, "n", 2, 1), scale[..., N // 2 :].clone()
+    return {
+        "fp8int4_grouped_gemm": gemm(ops.fp8int4_grouped_gemm, *half, offsets, groupsize=128),
+        "fp8int4_grouped_gemm_masked": gemm(
+            ops.fp8int4_grouped_gemm_masked, weight, scale, counts, rows, groupsize=128
+        ),
+        "fp8fp4_gemm": gemm(ops.fp8fp4_gemm, mxfp4(N, K, ())),
+        "fp8fp4_grouped_gemm": gemm(ops.fp8fp4_grouped_gemm, mxfp4(N, K), offsets),
+        "fp8fp4_grouped_gemm_masked": gemm(
+            ops.fp8fp4_grouped_gemm_masked, mxfp4(N, K), counts, rows
+        ),
+        "swiglu_fp8": swiglu,
+        "moe, int4": moe(int4, groupsize=128),
+        "moe, fp8": moe(fp8),
+        "moe, MXFP4": moe(mxfp4, activation=ops.Swiglu(1.702, 7.0, 1.0)),
+        "W4A8MoE, with a Hadamard step": rotated_moe(),
     }
 
 

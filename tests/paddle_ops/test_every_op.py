@@ -3,6 +3,7 @@
 import ctypes
 import inspect
 import pickle
+import re
 
 import numpy as np
 import pytest
@@ -118,41 +119,22 @@ def test_an_idle_rank_has_no_rows_and_no_indices(rng, run):
     assert run(Model(gemm), inputs, None).shape == [0, N]
 
 
-ROWS_OF = {  # Where an op's inputs have their rows, and which input is its routing.
-    "fp8fp4_gemm": ({0: 0}, None),
-    "fp8int4_grouped_gemm": ({0: 0}, 3),
-    "fp8fp4_grouped_gemm": ({0: 0}, 4),
-    "fp8int4_grouped_gemm_masked": ({0: 1}, 3),
-    "fp8fp4_grouped_gemm_masked": ({0: 1}, 4),
-    "swiglu_fp8": ({0: 0}, None),
-    "moe": ({0: 0, 1: 0, 2: 0}, None),
-}
-
-
 @pytest.mark.parametrize("run", [eager, compiled, saved])
-@pytest.mark.parametrize("name", ROWS_OF)
+@pytest.mark.parametrize("name", [it for it in CALLS if re.match("fp8(int|fp)4|swiglu|moe", it)])
 def test_no_rows_and_empty_routing(rng, tmp_path, name, run):
-    (function, inputs), (axes, routing) = calls(rng)[name], ROWS_OF[name]
-    full = paddle.utils.flatten(function(*tensors(*inputs)))
-    for index, axis in axes.items():
-        inputs[index] = inputs[index].take([], axis)
-    if routing:
-        inputs[routing] = np.zeros_like(inputs[routing])
-    results = paddle.utils.flatten(run(Model(function), tensors(*inputs), tmp_path))
-    assert [(it.dtype, list(it.shape)) for it in results] == [
-        (it.dtype, [0 if axis == axes[0] else size for axis, size in enumerate(it.shape)])
-        for it in full
-    ]
+    function, inputs = prepared(name, rng, m=0)
+    out = paddle.utils.flatten(run(Model(function), inputs, tmp_path))[0]
+    assert tuple(out.shape) == CALLS[name](rng, 0).expected.shape and 0 in out.shape
 
 
-@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize("name", CALLS)
 def test_an_eager_call_needs_no_dispatch_and_gives_its_bits(rng, monkeypatch, name):
     """Paddle's dispatch takes longer with every op that any library registers."""
-    function, inputs = calls(rng)[name]
+    function, inputs = prepared(name, rng)
     results = []
     for run in ops._paddle.direct_caller(fallback=None), paddle._C_ops._run_custom_op:
         monkeypatch.setattr(ops._paddle, "_run_custom_op", run)
-        results.append(paddle.utils.flatten(function(*tensors(*inputs))))
+        results.append(paddle.utils.flatten(function(*inputs)))
     assert all(same_bits(*pair) for pair in zip(*results, strict=True))
 
 

@@ -12,7 +12,7 @@ from command_line import ROOT
 from layer_kinds import HIDDEN, every_kind
 from paddle_tensors import array, paddle, same_bits, tensors
 
-from paddle_tune import nn
+from paddle_tune import nn, ops
 from paddle_tune.nn import W4A8Linear, W4A8MoE
 
 SAMPLES = ROOT / "tests" / "samples"
@@ -82,13 +82,25 @@ def test_another_layers_state_is_refused_before_anything_loads(rng, saved, make,
         ({"layout_version": np.int32([3])}, "layout 3.*upgrade"),
         ({"settings": np.zeros(512, np.uint8)}, "damaged"),
         ({"down_scale": np.zeros((2, 64), np.float16)}, r"down_scale is float16 \[2, 64\]"),
-        ({"down_zero_points": np.zeros((2, 1, 64), np.int8)}, "int8.*must be float16"),
         (linear(scale_dtype="float32").state_arrays(), "not that of a W4A8MoE"),
     ],
 )
 def test_a_bad_state_dict(change, said):
     with pytest.raises(ValueError, match=said):
         W4A8MoE.from_state_dict(KINDS["moe"]().state_arrays() | change)
+
+
+def test_integer_zero_points_are_refused_with_the_conversion():
+    layer, integers = KINDS["linear_zero_points"](), paddle.zeros([2, 32], "int32")
+    state, x = layer.state_dict() | {"zero_points": integers}, paddle.ones([1, HIDDEN])
+    operands = ops.quantize_fp8(x)[0], layer.weight, layer.scale
+    for refused in (
+        lambda: W4A8Linear.from_state_dict(state),
+        lambda: layer.set_state_dict(state),
+        lambda: ops.fp8int4_gemm(*operands, zero_points=integers, groupsize=32),
+    ):
+        with pytest.raises(TypeError, match=r"zero_points is int32.*offset.*\(8 - z\) \* scale"):
+            refused()
 
 
 @pytest.mark.parametrize(

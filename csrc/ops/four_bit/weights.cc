@@ -63,6 +63,12 @@ void Form::check_dtypes(const Weights& weights) const {
   }
   check_floating(names.scale, weights.scale);
   if (weights.zero_points && weights.zero_points->dtype != weights.scale.dtype) {
+    if (weights.zero_points->dtype_name().find("int") != std::string_view::npos) {
+      fail<TypeError>(names.zero_points, " is ", weights.zero_points->dtype_name(),
+                      ", but must be a float offset like ", names.scale,
+                      "; for weights (q - z) * scale pass -z * scale, or (8 - z) * scale if z runs "
+                      "from 0 to 15");
+    }
     const std::string name = concat(names.zero_points, ", which follows ", names.scale, ',');
     check_dtype(name.c_str(), *weights.zero_points, {weights.scale.dtype});
   }

@@ -142,6 +142,11 @@ def as_dtype(array: Array, dtype: str) -> Array:
 
 def checked_array(name: str, array: Array, slot: Slot) -> Array:
     array = as_dtype(array, slot.dtype)
+    if name.endswith("zero_points") and array.dtype.kind in "iu":
+        raise TypeError(
+            f"{name} is {array.dtype.name}, but must be a float offset like scale; for weights "
+            "(q - z) * scale store -z * scale, or (8 - z) * scale if z runs from 0 to 15"
+        )
     if Slot(list(array.shape), array.dtype.name) != slot:
         raise ValueError(
             f"{name} is {array.dtype.name} {list(array.shape)}, "
