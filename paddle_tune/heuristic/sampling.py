@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from typing import NamedTuple
 
-from paddle_tune._core import LADDER
 from paddle_tune import _core
+from paddle_tune._core import LADDER
 from paddle_tune.errors import InputError
 from paddle_tune.store.cell import SIZE_MULTIPLE, Cell
 from paddle_tune.tuning import describe, registry
