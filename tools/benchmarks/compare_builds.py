@@ -217,8 +217,9 @@ def main() -> int:
         chosen = selection.chosen_cases(args)
     except ValueError as error:
         parser.error(str(error))
-    if not (args.op or args.model or args.moe_sizes):  # The first release has no 4-bit experts.
-        chosen = [case for case in chosen if not case.model]
+    # The first release has no 4-bit experts and no MXFP4.
+    if not (args.op or args.model or args.moe_sizes):
+        chosen = [case for case in chosen if not case.model and case.op != "fp8fp4"]
     if not (args.variant or args.seed is not None):
         chosen = [case for case in chosen if case.variant not in cases.BETWEEN_VARIANTS]
     results: list[Result] = []
