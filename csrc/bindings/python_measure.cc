@@ -4,6 +4,7 @@
 #include <pybind11/stl.h>
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -58,12 +59,15 @@ void bind_measure(py::module_& module) {
       .def(
           "fill",
           [](Workbench& self, uintptr_t address, size_t count, const std::string& dtype,
-             uint64_t seed, float low, float high, uint32_t step) {
-            if (step == 0) fail("step is 0, but must be 1 or more");
-            self.fill(pointer(address), count, {dtype_named(dtype), seed, low, high, step});
+             uint64_t seed, float low, float high, std::optional<uint32_t> step) {
+            if (step == 0u) fail("step is 0, but must be 1 or more");
+            const DType type = dtype_named(dtype);
+            // With no step, uint8 takes all its values, as the other integers do.
+            if (type == DType::kUInt8 && !step) low = 0, high = 255;
+            self.fill(pointer(address), count, {type, seed, low, high, step.value_or(1)});
           },
           py::arg("address"), py::arg("count"), py::arg("dtype"), py::arg("seed"), py::arg("low"),
-          py::arg("high"), py::arg("step") = 1)
+          py::arg("high"), py::arg("step") = py::none())
       .def("poison", [](Workbench& self, uintptr_t address,
                         size_t count) { self.poison(pointer(address), count); })
       .def("count_poisoned",

@@ -116,6 +116,6 @@ def test_the_workbench_fills_every_byte_of_an_integer(dtype):
     size = count * np.dtype(dtype).itemsize
     address = bench.allocate(size + GUARD)
     bench.write(address, bytes(size + GUARD))
-    bench.fill(address, count, dtype, 1, 0, 255)
+    bench.fill(address, count, dtype, 1, 0, 1)
     data = np.frombuffer(bench.read([address], size + GUARD), np.uint8)
     assert len(set(data[size - count : size])) == 256 and not data[size:].any()
