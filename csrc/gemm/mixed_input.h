@@ -39,7 +39,7 @@ struct Args {
   const void* x = nullptr;              // [M,K]
   const void* weight = nullptr;         // As its format says.
   const void* scale = nullptr;          // [N] or [ceil(K/groupsize),N]; null stands for ones.
-  const void* decode_scales = nullptr;  // MXFP4: its table offsets; `scale` is then per channel.
+  const void* decode_scales = nullptr;  // A format's own; `scale` is then per channel.
   const void* zero_points = nullptr;    // Shape and dtype of scale, or null.
   const void* bias = nullptr;           // [N], or null.
   const float* x_scale = nullptr;       // [M], or null.

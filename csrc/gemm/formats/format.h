@@ -8,6 +8,7 @@ enum class Format : int {
   kMxfp4,           // See mxfp4.h.
   kInt8,            // [K,N]
   kInt8Transposed,  // [N,K]
+  kRoundedInt4,     // See rounded_int4.h.
 };
 
 // The scales that a format's decode applies, if `k` is not 0. Such a format also has
