@@ -35,9 +35,9 @@ def benchmark(*words):
 def supervised(monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parent)
 
-    def rows(*peers):
+    def rows(*peers, module="stand_in"):
         todo = [Case("fp8int4", "g128", m, n, 1) for n in (1, 2, 3) for m in (1, 4)]
-        run = Supervisor(Job(todo, list(peers), Path(), 1), import_module("stand_in").measure, 2)
+        run = Supervisor(Job(todo, list(peers), Path(), 1), module, 2)
         return [(row["n"], row["us"]) for row in run.rows()]
 
     return rows
@@ -56,6 +56,11 @@ def test_a_peer_that_dies_while_compiling_is_left_out(supervised):
 def test_a_crash_that_no_peer_caused_ends_the_run(supervised):
     with pytest.raises(RuntimeError, match="the process died at fp8int4 g128 1x1x2x1"):
         supervised("good", "our_fault")
+
+
+def test_a_runner_that_cannot_be_imported_ends_the_run_with_the_reason(supervised):
+    with pytest.raises(RuntimeError, match=r"No module named 'tools.benchmarks.suite.absent'"):
+        supervised("good", module=".absent")
 
 
 def test_every_cell_has_one_row():

@@ -9,8 +9,6 @@ import json
 import os
 import sys
 import tempfile
-import traceback
-from multiprocessing.connection import Connection
 from pathlib import Path
 
 from suite.blocks import models, tables
@@ -18,17 +16,6 @@ from suite.summary import lines_of, notify
 from suite.supervisor import Job, Supervisor, is_ours
 
 PEER_SECONDS = 30
-
-
-def measure(job: Job, supervisor: Connection) -> None:
-    try:
-        from suite.blocks.running import Runner
-
-        Runner(job, supervisor).run()
-    except Exception as error:
-        if not isinstance(error, ImportError | OSError):
-            traceback.print_exc()
-        supervisor.send(("failed", str(error).partition("\n")[0] or repr(error)))
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -48,7 +35,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         configs, cores = args.configs or Path(folder, "configs.json"), len(os.sched_getaffinity(0))
         job = Job(cases, args.peers, configs, cores, dependent_only=True)
-        run = Supervisor(job, measure, PEER_SECONDS)
+        run = Supervisor(job, ".blocks.running", PEER_SECONDS)
         try:
             for row in run.rows():
                 notify(lines_of(row))

@@ -5,8 +5,9 @@ An illegal access spoils the CUDA context for good, so catching exceptions would
 
 import multiprocessing
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from importlib import import_module
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -37,11 +38,9 @@ class Job:
         return self.bans.get((peer, case._replace(m=0, regime="")))
 
 
-def _measure(job: Job, supervisor: Connection) -> None:
+def _measure(module: str, job: Job, supervisor: Connection) -> None:
     try:
-        from .running import Runner
-
-        Runner(job, supervisor).run()
+        import_module(module, __package__).Runner(job, supervisor).run()
     except Exception as error:
         if not isinstance(error, ImportError | OSError):
             traceback.print_exc()
@@ -49,13 +48,12 @@ def _measure(job: Job, supervisor: Connection) -> None:
 
 
 class Supervisor:
+    """`module` has the `Runner`. It needs torch, so only the process that measures imports it."""
+
     def __init__(
-        self,
-        job: Job,
-        measure: Callable[[Job, Connection], None] = _measure,
-        peer_seconds: float = PEER_SECONDS,
+        self, job: Job, module: str = ".running", peer_seconds: float = PEER_SECONDS
     ) -> None:
-        self.job, self.measure, self.peer_seconds = job, measure, peer_seconds
+        self.job, self.module, self.peer_seconds = job, module, peer_seconds
         self.results: Results = {"device": "", "rows": []}
 
     def rows(self) -> Iterator[Row]:
@@ -63,7 +61,7 @@ class Supervisor:
         context = multiprocessing.get_context("spawn")
         while self.job.cases:
             receiver, sender = context.Pipe(duplex=False)
-            process = context.Process(target=self.measure, args=(self.job, sender))
+            process = context.Process(target=_measure, args=(self.module, self.job, sender))
             process.start()
             sender.close()
             try:
