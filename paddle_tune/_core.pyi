@@ -7,6 +7,7 @@ CPU: int
 LADDER: tuple[int, ...]
 LAYOUT_VERSION: int
 MXFP4_LAYOUT_VERSION: int
+ROUNDED_LAYOUT_VERSION: int
 
 class UntunedError(RuntimeError):
     """Strict mode met a cell with no usable entry."""
@@ -61,6 +62,7 @@ fp8fp4_grouped_gemm_masked: _Function
 fp8int4_gemm: _Function
 fp8int4_grouped_gemm: _Function
 fp8int4_grouped_gemm_masked: _Function
+fp8int4_rounded_gemm: _Function
 fp8_gemm: _Function
 fp8_grouped_gemm_contiguous: _Function
 fp8_grouped_gemm_masked: _Function
@@ -75,6 +77,7 @@ quantize_fp8: _Function
 quantize_fp8_blocks: _Function
 quantize_int4: _Function
 quantize_int4_mse: _Function
+round_int4: _Function
 swiglu_fp8: _Function
 unpack_int4: _Function
 
@@ -156,6 +159,7 @@ def fp8int4_op(groupsize: int = -1, zero_points: bool = False, fast_accum: bool 
 def fp8int4_grouped_op(
     layout: str = "offsets", groupsize: int = -1, zero_points: bool = False, experts: int = 1
 ) -> str: ...
+def fp8int4_rounded_op() -> str: ...
 def fp8fp4_op(layout: str = "dense", experts: int = 1) -> str: ...
 def fp8_block_op(layout: str, groups: int = 1) -> str: ...
 def fp8_block_m(layout: str, rows: int, groups: int = 1, expected_m: int = 0) -> int:

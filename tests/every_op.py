@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import reference
-from expert_calls import FP8, G128, MXFP4, Cpu, Gemm, launch_gemm
+from expert_calls import FP8, G128, MXFP4, Cpu, Gemm, launch_gemm, on_host
 
 from paddle_tune import _core
 from paddle_tune.store.cell import Cell
@@ -19,7 +19,7 @@ EXPERT_OPS = {
     "fp8_offsets": (FP8, "offsets"),
 }
 OPS = ["fp8int4", "dense", "contiguous", "masked", "matmul", "addmm", "mixed_mm", "gather_rows"]
-OPS += EXPERT_OPS
+OPS += ["rounded", *EXPERT_OPS]
 BOUND = reference.ERROR_BOUND["bfloat16"]
 EXPERTS = 2
 
@@ -29,6 +29,7 @@ class Call(NamedTuple):
     inputs: list
     launch: Callable  # Takes the inputs, a bfloat16 output, and options.
     expected: np.ndarray
+    gpu_bound: float = BOUND
 
     def run(self, **options):
         out = reference.poisoned(self.expected.shape)
@@ -61,6 +62,13 @@ def call_of(name, rng, m, n, k):
         )
         inputs, expected = [x, reference.pack_int4(q), scale], reference.fp8int4_gemm(x, q, scale)
         return Call(cell(_core.fp8int4_op()), inputs, _core.fp8int4_gemm, expected)
+    if name == "rounded":
+        x, q = reference.random_e4m3(rng, (m, k)), reference.random_int4(rng, k, n)
+        scale = reference.random_group_scales(rng, k, n)
+        inputs = [x, *on_host("round_int4", reference.pack_int4(q), scale)]
+        expected = x.astype(np.float64) @ reference.round_int4(q, scale)
+        op = _core.fp8int4_rounded_op()
+        return Call(cell(op), inputs, _core.fp8int4_rounded_gemm, expected, reference.FAST_BOUND)
     if name == "matmul":
         a, b = normal(m, k), normal(k, n)
         return Call(

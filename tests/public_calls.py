@@ -93,6 +93,23 @@ def fp8int4_grouped_gemm_masked(rng, m):
     return _masked(rng, m, *_int4_experts(rng), function)
 
 
+def _groups_to_round(rng):
+    q, scale = reference.random_int4(rng, K, N), reference.random_group_scales(rng, K, N)
+    return [reference.pack_int4(q), scale], reference.round_int4(q, scale)
+
+
+@_call
+def fp8int4_rounded_gemm(rng, m):
+    def function(ops, x, bias, x_scale, *w):
+        return ops.fp8int4_rounded_gemm(x, w, bias=bias, x_scale=x_scale)
+
+    x, bias, x_scale = random_e4m3(rng, (m, K)), _normal(rng, N), _normal(rng, m)
+    exact, values = _groups_to_round(rng)
+    w = _core.OPS["round_int4"].apply(exact, np.empty)
+    expected = x.astype(float) @ values * x_scale[:, None] + bias
+    return Call(function, [x, bias, x_scale, *w], expected, bound=reference.FAST_BOUND)
+
+
 def _packed_mxfp4(rng, *stack):
     stored, values = _mxfp4(rng, *stack)
     return _core.OPS["pack_mxfp4"].apply([*stored, False], np.empty), values
@@ -254,6 +271,12 @@ def shard_int4(rng, _):
     q = reference.random_int4(rng, K, N)
     whole, half = reference.pack_int4(q), reference.pack_int4(q[K // 2 :])
     return Call(lambda ops, it: ops.shard_int4(it, "k", 2, 1), [whole], half, bound=0)
+
+
+@_call
+def round_int4(rng, _):
+    exact, values = _groups_to_round(rng)
+    return Call(lambda ops, *it: ops.round_int4(*it), exact, values, reference.unpack_rounded, 0)
 
 
 @_call

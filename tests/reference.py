@@ -7,6 +7,7 @@ E4M3 = ml_dtypes.float8_e4m3fn
 BFLOAT16 = ml_dtypes.bfloat16
 DTYPES = {"float16": np.float16, "bfloat16": BFLOAT16, "float32": np.float32}
 ERROR_BOUND = {"float16": 1e-3, "bfloat16": 3e-3}
+FAST_BOUND = 1e-2  # For sums that stay in the tensor cores.
 BLOCK = 128
 
 
@@ -149,6 +150,38 @@ def unpack_mxfp4(weight, table_offsets, scale):
     values = E2M1[codes].transpose(0, 2, 3, 1, 4, 5).reshape(n, k)
     tables = table_offsets.transpose(1, 0, 2).reshape(n, -1).repeat(32, axis=1)[:, :k] / 8
     return values * 2 ** (tables - 8) * scale[:, None].astype(np.float64)
+
+
+def nearest_e4m3(values):
+    """Of float64 values up to 448, in one rounding. A tie goes to the even one."""
+    step = 2.0 ** np.maximum(np.frexp(values)[1] - 4, -9)
+    return np.rint(values / step) * step
+
+
+def random_group_scales(rng, k, n, dtype="float32"):
+    """For groups of 128, of either sign."""
+    shape = blocks(k), n
+    return (rng.uniform(0.002, 0.02, shape) * rng.choice([-1, 1], shape)).astype(DTYPES[dtype])
+
+
+def round_int4(q, scale):
+    """The values [K,N] that weights in groups of 128 are rounded to."""
+    exact = q * per_weight(scale, len(q), BLOCK)
+    channel_scale = np.maximum(np.abs(exact).max(0) / 448, 2.0**-126).astype(np.float32)
+    return nearest_e4m3(exact / channel_scale) * channel_scale
+
+
+def unpack_rounded(codes, tables, channel_scale):
+    """Layout 1, from its description, to values [K,N]."""
+    n, k = len(channel_scale), codes.shape[1]
+    words = codes.view(np.uint32).reshape(n // 16, k // 16, 8, 1, 4, 1)
+    nibbles = words >> (4 * np.arange(4) + 16 * np.arange(2)[:, None, None]) & 15
+    values = np.int8([1, 2, 3, 4, -1, -2, -3, -4, 5, 6, 7, 0, -5, -6, -7, -8])
+    q = values[nibbles].transpose(1, 4, 5, 0, 2, 3).reshape(k, n)
+    is_flipped = (tables[..., :1] >= 0x80) & (np.arange(8) >= 4)
+    of_negatives = np.where(is_flipped, ~tables, tables).view(E4M3).astype(np.float64)
+    looked_up = of_negatives[np.arange(k)[:, None] // BLOCK, np.arange(n), np.abs(q) - 1]
+    return -np.sign(q) * looked_up * channel_scale
 
 
 def swiglu(x, alpha=1.0, limit=np.inf, up_offset=0.0):

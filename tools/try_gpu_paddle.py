@@ -68,7 +68,7 @@ def layers() -> dict[str, Layer]:
 
 
 def expert_layers() -> dict[str, Layer]:
-    """4-bit experts, MXFP4 and the MoE layer, on the current device."""
+    """4-bit experts, rounded int4, MXFP4 and the MoE layer, on the current device."""
     rng, rows = np.random.default_rng(7), M // EXPERTS
     offsets = paddle.to_tensor(np.array([0, 3, M]))
     counts = paddle.to_tensor(np.full(EXPERTS, rows, np.int32))
@@ -115,6 +115,7 @@ def expert_layers() -> dict[str, Layer]:
         "fp8int4_grouped_gemm_masked": gemm(
             ops.fp8int4_grouped_gemm_masked, weight, scale, counts, rows, groupsize=128
         ),
+        "fp8int4_rounded_gemm": gemm(ops.fp8int4_rounded_gemm, ops.round_int4(weight[0], scale[0])),
         "fp8fp4_gemm": gemm(ops.fp8fp4_gemm, mxfp4(N, K, ())),
         "fp8fp4_grouped_gemm": gemm(ops.fp8fp4_grouped_gemm, mxfp4(N, K), offsets),
         "fp8fp4_grouped_gemm_masked": gemm(

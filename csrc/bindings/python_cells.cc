@@ -13,6 +13,7 @@
 #include "core/table.h"
 #include "gemm/formats/int4.h"
 #include "gemm/formats/mxfp4.h"
+#include "gemm/formats/rounded_int4.h"
 #include "ops/fp8_block/op.h"
 #include "ops/matmul/op.h"
 #include "ops/moe/plan.h"
@@ -166,6 +167,7 @@ void bind_cells(py::module_& module) {
   module.attr("LADDER") = py::tuple(py::cast(kLadder));
   module.attr("LAYOUT_VERSION") = gemm::mixed_input::kLayoutVersion;
   module.attr("MXFP4_LAYOUT_VERSION") = gemm::mixed_input::kMxfp4LayoutVersion;
+  module.attr("ROUNDED_LAYOUT_VERSION") = gemm::mixed_input::kRoundedLayoutVersion;
 
   module.def("device_info", &describe_device, "device"_a);
   module.def("gpu_count", &gpu_count);

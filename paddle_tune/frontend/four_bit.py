@@ -1,4 +1,4 @@
-"""The GEMMs of fp8 x with 4-bit weights: int4 or MXFP4, dense or grouped by expert."""
+"""The GEMMs of fp8 x with 4-bit weights: int4, rounded int4 or MXFP4, dense or by expert."""
 
 from typing import Any
 
@@ -76,6 +76,23 @@ class FourBitOps(OpsBase[Tensor]):
         tensors = x, weight, scale, counts, zero_points, bias, x_scale
         attributes = groupsize, out_dtype, expected_m
         return self.call("fp8int4_grouped_gemm_masked", *tensors, *attributes, config)[0]
+
+    def fp8int4_rounded_gemm(
+        self,
+        x: Tensor,
+        w: tuple[Tensor, Tensor, Tensor],
+        *,
+        bias: Tensor | None = None,
+        x_scale: Tensor | None = None,
+        out_dtype: Any = "bfloat16",
+        config: str | None = None,
+    ) -> Tensor:
+        """Like `fp8int4_gemm`, with weights rounded to e4m3: w is what `round_int4` returns.
+
+        A GPU accumulates as with `fast_accum`.
+        """
+        weights = self.checked.tensors("w", w, (3,), "the three tensors that round_int4 returns")
+        return self.call("fp8int4_rounded_gemm", x, *weights, bias, x_scale, out_dtype, config)[0]
 
     def fp8fp4_gemm(
         self,

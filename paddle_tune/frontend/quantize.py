@@ -72,6 +72,16 @@ class QuantizeOps(OpsBase[Tensor]):
         shard: Tensor = atoms.clone().reshape(shape)
         return shard
 
+    def round_int4(self, weight: Tensor, scale: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Packed weights and their scale [ceil(K/128),N] to the `w` of `fp8int4_rounded_gemm`.
+
+        That is (codes, tables, channel_scale), which only that op reads, and of which none may be
+        sliced: cut the inputs instead. Each weight becomes the e4m3 value nearest to
+        q * scale / channel_scale, and a channel's largest becomes 448. This loses accuracy.
+        """
+        codes, tables, channel_scale = self.call("round_int4", weight, scale)
+        return codes, tables, channel_scale
+
     def pack_mxfp4(
         self, codes: Tensor, exponents: Tensor, *, round_small_groups: bool = False
     ) -> tuple[Tensor, Tensor, Tensor]:

@@ -17,6 +17,7 @@ fp8fp4_grouped_gemm_masked = _exported(_ops.fp8fp4_grouped_gemm_masked)
 fp8int4_gemm = _exported(_ops.fp8int4_gemm)
 fp8int4_grouped_gemm = _exported(_ops.fp8int4_grouped_gemm)
 fp8int4_grouped_gemm_masked = _exported(_ops.fp8int4_grouped_gemm_masked)
+fp8int4_rounded_gemm = _exported(_ops.fp8int4_rounded_gemm)
 gather_rows = _exported(_ops.gather_rows)
 matmul = _exported(_ops.matmul)
 mixed_mm = _exported(_ops.mixed_mm)
@@ -26,6 +27,7 @@ pack_mxfp4 = _exported(_ops.pack_mxfp4)
 quantize_fp8 = _exported(_ops.quantize_fp8)
 quantize_fp8_blocks = _exported(_ops.quantize_fp8_blocks)
 quantize_int4 = _exported(_ops.quantize_int4)
+round_int4 = _exported(_ops.round_int4)
 shard_int4 = _exported(_ops.shard_int4)
 swiglu_fp8 = _exported(_ops.swiglu_fp8)
 unpack_int4 = _exported(_ops.unpack_int4)
@@ -42,6 +44,7 @@ __all__ = [
     "fp8int4_gemm",
     "fp8int4_grouped_gemm",
     "fp8int4_grouped_gemm_masked",
+    "fp8int4_rounded_gemm",
     "gather_rows",
     "matmul",
     "mixed_mm",
@@ -51,6 +54,7 @@ __all__ = [
     "quantize_fp8",
     "quantize_fp8_blocks",
     "quantize_int4",
+    "round_int4",
     "shard_int4",
     "swiglu_fp8",
     "unpack_int4",

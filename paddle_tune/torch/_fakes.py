@@ -13,6 +13,7 @@ from paddle_tune.frontend.arguments import ARGUMENTS
 
 _Outputs = list[tuple[Sequence[Any], torch.dtype]]
 _FP8, _BLOCK, _MXFP4_GROUP_PAIR = torch.float8_e4m3fn, 128, 64
+_ROUNDED_GROUPSIZE, _ROUNDED_TABLE_BYTES = 128, 8
 
 
 def _blocks(size: Any, length: int) -> Any:
@@ -71,6 +72,15 @@ def _mxfp4(it: Any) -> _Outputs:
     ]
 
 
+def _rounded(it: Any) -> _Outputs:
+    _, half_n, k = _matrices(it.weight)
+    return [
+        (it.weight.shape, torch.int8),
+        ((_blocks(k, _ROUNDED_GROUPSIZE), 2 * half_n, _ROUNDED_TABLE_BYTES), torch.uint8),
+        ((2 * half_n,), torch.float32),
+    ]
+
+
 # For each op that torch gets: the number of its outputs, and their shapes and dtypes.
 RULES: dict[str, tuple[int, Callable[[Any], _Outputs]]] = {
     "fp8_block_gemm": (0, lambda it: []),
@@ -80,6 +90,7 @@ RULES: dict[str, tuple[int, Callable[[Any], _Outputs]]] = {
     "fp8int4_gemm": (1, _four_bit_gemm),
     "fp8int4_grouped_gemm": (1, _four_bit_gemm),
     "fp8int4_grouped_gemm_masked": (1, _four_bit_gemm),
+    "fp8int4_rounded_gemm": (1, _four_bit_gemm),
     "gather_rows": (1, lambda it: [((*it.index.shape, *it.x.shape[1:]), it.x.dtype)]),
     "matmul": (1, _product),
     "mixed_mm": (1, _product),
@@ -90,6 +101,7 @@ RULES: dict[str, tuple[int, Callable[[Any], _Outputs]]] = {
     "quantize_fp8_blocks": (2, _fp8_blocks),
     "quantize_int4": (2, _int4_and_scale),
     "quantize_int4_mse": (2, _int4_and_scale),
+    "round_int4": (3, _rounded),
     "swiglu_fp8": (2, lambda it: _fp8_and_scales(it, 2)),
     "unpack_int4": (1, _unpacked),
 }

@@ -13,6 +13,7 @@ fp8fp4_grouped_gemm_masked = _ops.fp8fp4_grouped_gemm_masked
 fp8int4_gemm = _ops.fp8int4_gemm
 fp8int4_grouped_gemm = _ops.fp8int4_grouped_gemm
 fp8int4_grouped_gemm_masked = _ops.fp8int4_grouped_gemm_masked
+fp8int4_rounded_gemm = _ops.fp8int4_rounded_gemm
 gather_rows = _ops.gather_rows
 matmul = _ops.matmul
 mixed_mm = _ops.mixed_mm
@@ -22,6 +23,7 @@ pack_mxfp4 = _ops.pack_mxfp4
 quantize_fp8 = _ops.quantize_fp8
 quantize_fp8_blocks = _ops.quantize_fp8_blocks
 quantize_int4 = _ops.quantize_int4
+round_int4 = _ops.round_int4
 shard_int4 = _ops.shard_int4
 swiglu_fp8 = _ops.swiglu_fp8
 unpack_int4 = _ops.unpack_int4
@@ -38,6 +40,7 @@ __all__ = [
     "fp8int4_gemm",
     "fp8int4_grouped_gemm",
     "fp8int4_grouped_gemm_masked",
+    "fp8int4_rounded_gemm",
     "gather_rows",
     "matmul",
     "mixed_mm",
@@ -47,6 +50,7 @@ __all__ = [
     "quantize_fp8",
     "quantize_fp8_blocks",
     "quantize_int4",
+    "round_int4",
     "shard_int4",
     "swiglu_fp8",
     "unpack_int4",

@@ -18,7 +18,7 @@ each_op = pytest.mark.parametrize("name", OPS)
 class OnGpu:
     def __init__(self, name, rng, m, n, k):
         call = call_of(name, rng, m, n, k)
-        self.cell, self.launch = call.cell, call.launch
+        self.cell, self.launch, self.bound = call.cell, call.launch, call.gpu_bound
         self.inputs, self.expected = list(map(gpu, call.inputs)), gpu(call.expected)
         self.out = Output(call.expected.shape)
 
@@ -35,7 +35,7 @@ class OnGpu:
         for config in configs:
             self.run(config=config)
             errors[config] = self.out.error(self.expected)
-        return {config: error for config, error in errors.items() if not error <= BOUND}
+        return {config: error for config, error in errors.items() if not error <= self.bound}
 
 
 @pytest.mark.parametrize(
@@ -86,7 +86,7 @@ def test_operands_that_the_previous_kernel_has_just_written(rng, name):
     """Our gather lets its successor start early, and here restores an operand that was zeroed."""
     call = OnGpu(name, rng, 16, 1024, 1024)
     expected = call.run().clone()
-    assert call.out.error(call.expected) <= BOUND
+    assert call.out.error(call.expected) <= call.bound
     words = [it.view(torch.uint8).view(-1, 4) for it in call.inputs]
     steps = [
         (it, it.clone(), torch.arange(len(it), device="cuda"), torch.zeros_like(expected))
@@ -110,7 +110,7 @@ def test_untuned_calls_on_a_worker_thread_rank_once(rng, monkeypatch, name):
     call = OnGpu(name, rng, 16, 256, 512)
     _core.reset_counters()
     assert rankings_on_a_worker_thread(monkeypatch, call.run) == 1
-    assert call.out.error(call.expected) <= BOUND
+    assert call.out.error(call.expected) <= call.bound
 
 
 def first_calls_inside_captures(rng):
@@ -118,7 +118,7 @@ def first_calls_inside_captures(rng):
         call = OnGpu(name, rng, 70, 256, 512)
         captured(call.run).replay()
         replayed = call.out.tensor.clone()
-        assert call.out.error(call.expected) <= BOUND, name
+        assert call.out.error(call.expected) <= call.bound, name
         assert torch.equal(call.run(), replayed), name
 
 

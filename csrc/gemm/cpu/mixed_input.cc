@@ -7,6 +7,7 @@
 #include "gemm/cpu/gemm.h"
 #include "gemm/formats/int4.h"
 #include "gemm/formats/mxfp4.h"
+#include "gemm/formats/rounded_int4.h"
 
 namespace paddle_tune::gemm::mixed_input {
 namespace {
@@ -77,6 +78,33 @@ struct Mxfp4Columns {
   }
 };
 
+struct RoundedInt4Columns {
+  static constexpr bool kAppliesScales = false;
+
+  static void load(const Args& args, int64_t column, int64_t k, int count,
+                   float* __restrict values) {
+    const Problem& problem = args.problem;
+    const auto* const codes = static_cast<const uint8_t*>(args.weight);
+    const auto* const tables = static_cast<const uint8_t*>(args.decode_scales);
+    for (int c = 0; c < kColumnsAtOnce; ++c) {
+      for (int i = 0; i < count;) {
+        const int64_t group = (k + i) / kRoundedGroupsize;
+        const uint8_t* const table = tables + (group * problem.n + column + c) * kRoundedTableBytes;
+        float weights[16];
+        for (int code = 0; code < 16; ++code) {
+          weights[code] = cpu::from_e4m3(rounded_weight(table, kRoundedValues[code]));
+        }
+        const int end = std::min<int64_t>((group + 1) * kRoundedGroupsize - k, count);
+        for (; i < end; i += 4) {
+          uint16_t four;
+          std::memcpy(&four, codes + byte_offset(k + i, column + c, problem.k) + c % 2 * 2, 2);
+          for (int j = 0; j < 4; ++j) values[c * count + i + j] = weights[four >> 4 * j & 15];
+        }
+      }
+    }
+  }
+};
+
 template <class Weight>
 struct Int8Columns {
   static constexpr bool kAppliesScales = false;
@@ -136,6 +164,7 @@ void multiply_tile(const Args& args, const cpu::Tile& tile, const cpu::Tiling& t
   };
   if (args.problem.format == Format::kInt4) return with(Int4Columns{});
   if (args.problem.format == Format::kMxfp4) return with(Mxfp4Columns{});
+  if (args.problem.format == Format::kRoundedInt4) return with(RoundedInt4Columns{});
   args.weights_are_unsigned ? with(Int8Columns<uint8_t>{}) : with(Int8Columns<int8_t>{});
 }
 

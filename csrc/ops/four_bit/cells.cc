@@ -22,6 +22,7 @@ Keys<Problem> with_scale_modes(Keys<Problem> keys) {
 const Dispatcher<Int4Op>::Registration int4_cells;
 const Dispatcher<GroupedInt4Op>::Registration grouped_int4_cells;
 const Dispatcher<Mxfp4Op>::Registration mxfp4_cells;
+const Dispatcher<RoundedInt4Op>::Registration rounded_int4_cells;
 
 }  // namespace
 
@@ -30,6 +31,7 @@ void settle(Problem& problem) {
     fail("zero_points came with one scale a channel, but need a groupsize of 32, 64 or 128");
   }
   problem.fast_accum &= !problem.groupsize;
+  problem.fast_accum |= problem.format == Format::kRoundedInt4;
 }
 
 const Int4Op::Families& Int4Op::families() {
@@ -95,6 +97,17 @@ Keys<Problem> Mxfp4Op::keys() {
 void Mxfp4Op::check_sizes(const Problem& problem) {
   mxfp4::check_whole_groups(problem.k);
   Int4Op::check_sizes(problem);
+}
+
+void RoundedInt4Op::check_device(const DeviceInfo& device) {
+  check_is_hopper(device, "rounded int4 weights need");
+}
+
+// A stem of its own, so that no reader can take it for a variant of the exact op.
+Keys<Problem> RoundedInt4Op::keys() {
+  Problem base;
+  base.format = Format::kRoundedInt4;
+  return Keys<Problem>("fp8int4_rounded", "fp8int4_rounded.g128", base).settled_by(settle);
 }
 
 }  // namespace paddle_tune::four_bit

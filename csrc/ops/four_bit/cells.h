@@ -6,7 +6,7 @@
 
 namespace paddle_tune::four_bit {
 
-// Clears the fields that mean nothing beside the others, or throws.
+// Clears the fields that mean nothing beside the others, sets those that follow, or throws.
 void settle(gemm::mixed_input::Problem& problem);
 
 struct Int4Op {
@@ -30,6 +30,12 @@ struct Mxfp4Op : Int4Op {
   static void check_device(const DeviceInfo& device);
   static Keys<Problem> keys();
   static void check_sizes(const Problem& problem);
+};
+
+struct RoundedInt4Op : Int4Op {
+  static const Families& families() { return Mxfp4Op::families(); }
+  static void check_device(const DeviceInfo& device);
+  static Keys<Problem> keys();
 };
 
 }  // namespace paddle_tune::four_bit

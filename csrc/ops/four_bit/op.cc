@@ -1,4 +1,4 @@
-// The GEMMs of fp8 x with 4-bit weights: int4 or MXFP4, dense or grouped by expert.
+// The GEMMs of fp8 x with 4-bit weights: int4, rounded int4 or MXFP4, dense or grouped by expert.
 //
 // out = out_scale * x_scale[m] * sum_k x[m,k] * (q[k,n] * scale + zero_points) + bias[n]
 #include <cmath>
@@ -148,6 +148,7 @@ void run(const Form& form, Operands& operands, const CallOptions& options) {
   args.out_dtype = out.dtype;
   args.out_scale = operands.out_scale;
   if (form.format == Format::kMxfp4) return launch<Mxfp4Op>(args, out.device, options);
+  if (form.format == Format::kRoundedInt4) return launch<RoundedInt4Op>(args, out.device, options);
   if (form.has_experts()) return launch<GroupedInt4Op>(args, out.device, options);
   launch<Int4Op>(args, out.device, options);
 }
@@ -164,7 +165,8 @@ Describe<Operands> describe(const char* name) {
     run({kFormat, kLayout}, operands, options);
   });
   op.input("x", &Operands::x).input("weight", &Operands::weight);
-  if (kFormat == Format::kMxfp4) op.input("table_offsets", &Operands::table_offsets);
+  const Form form{kFormat, kLayout};
+  if (form.has_decode_scales()) op.input(form.decode_scales_name(), &Operands::decode_scales);
   op.input("scale", &Operands::scale);
   if (kLayout != RowLayout::kDense) op.input(routing_name(kLayout), &Operands::routing);
   op.output("out", &Operands::out, output_shape<kFormat, kLayout>, &Operands::out_dtype);
@@ -183,6 +185,7 @@ const Schema::Registration schemas[] = {
         .attribute("float16_bits", &Operands::float16_bits),
     describe<Format::kInt4, RowLayout::kOffsets>("fp8int4_grouped_gemm"),
     describe<Format::kInt4, RowLayout::kMasked>("fp8int4_grouped_gemm_masked"),
+    describe<Format::kRoundedInt4, RowLayout::kDense>("fp8int4_rounded_gemm"),
     describe<Format::kMxfp4, RowLayout::kDense>("fp8fp4_gemm"),
     describe<Format::kMxfp4, RowLayout::kOffsets>("fp8fp4_grouped_gemm"),
     describe<Format::kMxfp4, RowLayout::kMasked>("fp8fp4_grouped_gemm_masked"),

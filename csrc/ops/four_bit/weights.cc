@@ -3,6 +3,7 @@
 #include "ops/four_bit/cells.h"
 #include "ops/fp8int4/weights.h"
 #include "ops/mxfp4/shapes.h"
+#include "ops/rounded_int4/shapes.h"
 
 namespace paddle_tune::four_bit {
 
@@ -38,9 +39,14 @@ void Form::check_shapes(const Weights& weights, const Problem& problem) const {
           ? experts.with_last(blocks_in(problem.k, problem.groupsize)).with_last(problem.n)
           : channels;
   if (format == Format::kMxfp4) {
-    check_shape(names.table_offsets, weights.table_offsets.shape,
+    check_shape(names.table_offsets, weights.decode_scales.shape,
                 mxfp4::table_offsets_shape(channels, problem.k),
                 has_experts() ? "[E, ceil(K/64), N, 2]" : "[ceil(K/64), N, 2]");
+  } else if (format == Format::kRoundedInt4) {
+    check_shape(names.tables, weights.decode_scales.shape,
+                rounded_int4::tables_shape(problem.n, problem.k), rounded_int4::kTablesForm);
+  }
+  if (has_decode_scales()) {
     check_shape(names.scale, weights.scale.shape, scales, has_experts() ? "[E, N]" : "[N]");
   } else if (!weights.scale.shape.matches(scales)) {
     fail(names.scale, " has shape ", weights.scale.shape,
@@ -57,8 +63,8 @@ void Form::check_shapes(const Weights& weights, const Problem& problem) const {
 
 void Form::check_dtypes(const Weights& weights) const {
   check_dtype(names.weight, weights.weight, {DType::kInt8});
-  if (format == Format::kMxfp4) {
-    check_dtype(names.table_offsets, weights.table_offsets, {DType::kUInt8});
+  if (has_decode_scales()) {
+    check_dtype(decode_scales_name(), weights.decode_scales, {DType::kUInt8});
     check_dtype(names.scale, weights.scale, {DType::kFloat32});
   }
   check_floating(names.scale, weights.scale);
@@ -78,7 +84,7 @@ void Form::check_dtypes(const Weights& weights) const {
 void Form::check_placement(const Weights& weights, const Placement& placement) const {
   placement.check_vectors(names.weight, weights.weight);
   placement.check_vectors(names.scale, weights.scale);
-  if (format == Format::kMxfp4) placement.check_vectors(names.table_offsets, weights.table_offsets);
+  if (has_decode_scales()) placement.check_vectors(decode_scales_name(), weights.decode_scales);
   if (weights.zero_points) placement.check_vectors(names.zero_points, *weights.zero_points);
   if (weights.bias) placement.check_vectors(names.bias, *weights.bias);
 }
@@ -89,7 +95,7 @@ Args args_of(const Weights& weights, const Problem& problem) {
   args.weight = weights.weight.data;
   args.scale = weights.scale.data;
   args.scale_dtype = weights.scale.dtype;
-  args.decode_scales = weights.table_offsets.data;
+  args.decode_scales = weights.decode_scales.data;
   if (weights.zero_points) args.zero_points = weights.zero_points->data;
   if (weights.bias) {
     args.bias = weights.bias->data;

@@ -1,4 +1,4 @@
-// The weights of a 4-bit GEMM, int4 or MXFP4: one matrix, or one for each expert.
+// The weights of a 4-bit GEMM, in any format: one matrix, or one for each expert.
 #pragma once
 
 #include <optional>
@@ -18,7 +18,7 @@ using gemm::mixed_input::Problem;
 struct Weights {
   Tensor weight;                      // int8 [N/2,K]
   Tensor scale;                       // [N], or [ceil(K/groupsize),N]
-  Tensor table_offsets;               // Only MXFP4: uint8 [ceil(K/64),N,2]
+  Tensor decode_scales;               // uint8. MXFP4: table offsets. Rounded int4: tables.
   std::optional<Tensor> zero_points;  // Like scale; only with scale groups.
   std::optional<Tensor> bias;         // [N]
   int groupsize = -1;                 // 32, 64, 128; -1 or 0 for one scale a channel.
@@ -27,7 +27,7 @@ struct Weights {
 // What errors call them.
 struct Names {
   const char *weight = "weight", *scale = "scale", *table_offsets = "table_offsets",
-             *zero_points = "zero_points", *bias = "bias";
+             *zero_points = "zero_points", *bias = "bias", *tables = "tables";
 };
 
 // An op's way to read its weights.
@@ -37,6 +37,10 @@ struct Form {
   Names names = {};
 
   bool has_experts() const { return layout != RowLayout::kDense; }
+  bool has_decode_scales() const { return format != Format::kInt4; }
+  const char* decode_scales_name() const {
+    return format == Format::kMxfp4 ? names.table_offsets : names.tables;
+  }
 
   // All of the problem but its rows, from the packed weight's shape. Sizes may be unknown.
   Problem checked_problem(const Weights& weights) const;
