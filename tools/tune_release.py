@@ -68,7 +68,7 @@ def release() -> int:
     rungs, (commands, ops) = arguments.rungs_of(args), commands_and_ops(args)
     shared = flags(args, "model", "tp", "ep", "experts", "unfused", "device")
     shared += ["--m", *map(str, rungs)] if rungs else []
-    variant = flags(args, "groupsize", "zero-points", "fast-accum", "mxfp4")
+    variant = flags(args, "groupsize", "zero-points", "fast-accum", "rounded", "mxfp4")
 
     folder = args.output_dir.absolute()
     if folder.exists() and not folder.is_dir():

@@ -186,10 +186,13 @@ def add_variant_arguments(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument("--zero-points", action="store_true", help="groups with zero points")
     group.add_argument("--fast-accum", action="store_true", help="the fast_accum=True variant")
+    group.add_argument(
+        "--rounded", action="store_true", help="with --groupsize 128: weights from round_int4"
+    )
     group.add_argument("--mxfp4", action="store_true", help="MXFP4 weights in place of int4")
 
 
 def weights_of(args: argparse.Namespace) -> "Weights":
     from paddle_tune.tuning.selection import Weights  # Needs the core.
 
-    return Weights(args.groupsize, args.zero_points, args.fast_accum, args.mxfp4)
+    return Weights(args.groupsize, args.zero_points, args.fast_accum, args.mxfp4, args.rounded)

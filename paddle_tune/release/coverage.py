@@ -17,6 +17,7 @@ class Requirement(NamedTuple):
     rungs: Sequence[int] | None  # None for those that tuning walks by default.
     reach: Reach = Reach()  # Of pretuned ops.
     fast_accum: bool = False  # Then dense layers need that variant, and experts have none.
+    rounded: bool = False  # Likewise. Without it, rounded entries cover only if `ops` names them.
 
 
 class Coverage(NamedTuple):
@@ -43,6 +44,8 @@ def measure_coverage(held: Collection[Cell], wanted: Requirement, on_cpu: bool) 
     recipes = [op for op in registry.variants() if op.recipe == op.variant]
     if wanted.fast_accum and not wanted.ops:
         recipes = [op for op in recipes if op.format != "int4" or getattr(op, "fast_accum", False)]
+    if not wanted.ops:
+        recipes = [op for op in recipes if op.format != "int4" or op.rounded == wanted.rounded]
     recipes.sort(key=lambda op: _is_foreign(op, wanted.layers))
     cells = {op: own for op in recipes if (own := _required(op, held, wanted, on_cpu))}
     ops = _named(wanted.ops, list(cells)) if wanted.ops else _in_use(cells, held, wanted.layers)

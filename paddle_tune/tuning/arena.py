@@ -131,7 +131,10 @@ class Arena:
 
     def _fill(self, name: str) -> None:
         operand, address = self._operands[name], self.address(name)
-        if isinstance(operand.contents, bytes):
+        if isinstance(operand.contents, bytes) and operand.is_weight:
+            extent, pattern = self._extent(name), operand.contents
+            self.bench.write(address, (pattern * -(-extent // len(pattern)))[:extent])
+        elif isinstance(operand.contents, bytes):
             copies = operand.contents, *operand.alternatives
             self.bench.write(address, b"".join(it.ljust(_stride(operand), b"\0") for it in copies))
         elif operand.contents is not None:

@@ -59,6 +59,7 @@ class Op:
     format: ClassVar[str | None] = None  # Of the stored weights that it runs; None for any.
     takes_any_size: ClassVar[bool] = False  # Else N and K are multiples of 16.
     has_k: ClassVar[bool] = True  # Else its cells have K = 1.
+    rounded: ClassVar[bool] = False  # It changes the weights, so it is only taken if asked for.
 
     layout = "dense"  # Of its rows. An op with experts has it as a field.
 

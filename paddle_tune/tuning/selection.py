@@ -10,6 +10,7 @@ from paddle_tune.models.variants import without_variants
 from paddle_tune.tuning import plan, registry
 from paddle_tune.tuning.op import Op, Shape
 from paddle_tune.tuning.workloads.fp8int4 import Fp8Int4Op
+from paddle_tune.tuning.workloads.rounded_int4 import GROUPSIZE, Fp8Int4RoundedOp
 
 if TYPE_CHECKING:
     from paddle_tune.checkpoint import Variant
@@ -27,10 +28,16 @@ class Weights:
     zero_points: bool = False
     fast_accum: bool = False
     mxfp4: bool = False
+    rounded: bool = False
 
     def __post_init__(self) -> None:
         if self.mxfp4 and (self.groupsize is not None or self.zero_points or self.fast_accum):
             raise InputError("MXFP4 has one variant; drop --groupsize, --zero-points, --fast-accum")
+        if self.rounded and (self.groupsize != GROUPSIZE or self.zero_points):
+            raise InputError(
+                "only int4 in groups of 128, without zero points, can be rounded; "
+                "give --rounded with --groupsize 128 alone"
+            )
         self.attributes()
 
     def attributes(self) -> dict[str, Any]:
@@ -38,7 +45,7 @@ class Weights:
         if self.mxfp4:
             return {"format": "mxfp4"}
         op = Fp8Int4Op(self.groupsize or -1, bool(self.zero_points), bool(self.fast_accum))
-        return {"format": op.format, **vars(op)}
+        return {"format": op.format, "rounded": bool(self.rounded), **vars(op)}
 
     def override(self) -> "Variant | None":
         """What replaces the checkpoint's variants, if any flag was given."""
@@ -110,7 +117,9 @@ def _in_layouts(ops: list[Op], layouts: Sequence[str] | None) -> list[Op]:
 def _stored_ops(
     layers: Sequence[Layer], command: str, weights: Weights, layouts: Sequence[str] | None
 ) -> list[Op]:
-    ops = _in_layouts(registry.variants(command, fast_accum=[bool(weights.fast_accum)]), layouts)
+    rounded = bool(weights.rounded) and command == Fp8Int4RoundedOp.command
+    asked = {"fast_accum": [bool(weights.fast_accum)], "rounded": [rounded]}
+    ops = _in_layouts(registry.variants(command, **asked), layouts)
     return [op for op in ops if any(layer.variant and op.serves(layer) for layer in layers)]
 
 
@@ -140,6 +149,8 @@ def _why_left_out(layer: Layer, weights: Weights) -> str:
         return "not quantised, and no op takes such experts"
     if layer.kind == "expert" and weights.fast_accum:
         return "experts have no fast accumulation; run again without it"
+    if weights.rounded and not Fp8Int4RoundedOp().serves(layer):
+        return "only dense layers in groups of 128 can be rounded; run again without --rounded"
     if commands := commands_for([layer]):
         return f"{stored} weights, which `paddle-tune {commands[0]}` tunes with its default layouts"
     return "none of the layouts that were asked for runs them"

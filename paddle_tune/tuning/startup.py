@@ -45,6 +45,7 @@ def ensure_tuned(
     zero_points: bool = False,
     fast_accum: bool = False,
     mxfp4: bool = False,
+    rounded: bool = False,
     experts: int | None = None,
     unfused: bool = False,
     layouts: Sequence[str] | None = None,
@@ -65,7 +66,8 @@ def ensure_tuned(
     if m is not None and min(m, default=0) < 1:
         raise InputError(f"m is {list(m)}; give row counts from 1 up, or None for the ladder")
     deadline = deadline_in(budget)
-    weights = Weights() if op == "grouped" else Weights(groupsize, zero_points, fast_accum, mxfp4)
+    flags = groupsize, zero_points, fast_accum, mxfp4, rounded
+    weights = Weights() if op == "grouped" else Weights(*flags)
     layers = rank_layers(
         load_model(model),
         tp,

@@ -25,8 +25,9 @@ def hits_and_misses():
     return paddle_tune.stats()["hits"], paddle_tune.stats()["misses"]
 
 
-def test_tune_mode_tunes_the_cell_that_missed(front, rng, monkeypatch):
-    call = CALLS["fp8int4_gemm"](rng, 1)
+@pytest.mark.parametrize("name", ["fp8int4_gemm", "fp8int4_rounded_gemm"])
+def test_tune_mode_tunes_the_cell_that_missed(front, rng, monkeypatch, name):
+    call = CALLS[name](rng, 1)
     run(front, call)
     assert (hits_and_misses(), os.listdir()) == ((0, 1), [])
     monkeypatch.setenv("FLAGS_fastdeploy_op_configs", "tune")

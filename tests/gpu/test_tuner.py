@@ -17,7 +17,7 @@ OPS = [
     *("fp8_gemm", "fp8_grouped_contiguous.e8", "fp8_grouped_masked.e8"),
     *("fp8int4_grouped.e8", "fp8int4_grouped.g32.zeros.e72", "fp8int4_grouped_masked.g128.e8"),
     *("fp8int4_grouped_masked.g64.zeros.e8", "fp8_grouped_offsets.e72"),
-    *("fp8fp4", "fp8fp4_grouped.e72", "fp8fp4_grouped_masked.e8"),
+    *("fp8int4_rounded.g128", "fp8fp4", "fp8fp4_grouped.e72", "fp8fp4_grouped_masked.e8"),
 ]
 
 

@@ -36,11 +36,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    variant_flags = "groupsize", "zero-points", "fast-accum", "mxfp4", "experts", "layout"
-    tuning.check_source(args, *variant_flags)
+    variant_flags = "groupsize", "zero-points", "fast-accum", "rounded", "mxfp4"
+    tuning.check_source(args, *variant_flags, "experts", "layout")
     weights = weights_of(args)
-    if args.fast_accum and (args.experts or set(args.layout or ()) - {"dense"}):
+    asks_for_experts = args.experts or set(args.layout or ()) - {"dense"}
+    if args.fast_accum and asks_for_experts:
         raise InputError("experts have no fast accumulation; drop --fast-accum")
+    if args.rounded and asks_for_experts:
+        raise InputError("experts have no rounded form; drop --rounded")
     if args.model is not None:
         shapes = tuning.model_shapes(args, "fp8int4", weights)
     else:

@@ -63,7 +63,7 @@ def run(args: argparse.Namespace) -> int:
     if args.model is not None:
         layers = layers_of(args, find_model(args.model, args.tp or 1, args.ep or 1), override)
         layers = without_variants(layers) if override and args.op else layers
-        model = Requirement(layers, args.op, rungs, reach_of(args), args.fast_accum)
+        model = Requirement(layers, args.op, rungs, reach_of(args), args.fast_accum, args.rounded)
     elif rungs or override or any(getattr(args, flag) for flag in _MODEL_FLAGS):
         raise InputError(
             "--tp, --ep, --op and the flags for M, layers and variants say how to cover a model; "

@@ -20,7 +20,7 @@ from paddle_tune.tuning.workloads.routing import Rows
 if TYPE_CHECKING:
     from paddle_tune.checkpoint import Variant
 
-_FAST_ACCUM_BOUND = 1e-2
+FAST_ACCUM_BOUND = 1e-2
 _DENSE_WORKSPACE = 64 * 2**20
 
 
@@ -95,7 +95,7 @@ class Fp8Int4(FourBit):
         self._op, self._has_groups = op, op.groupsize > 0
         self._scale_groups = -(-cell.k // op.groupsize) if self._has_groups else 1
         if op.fast_accum:
-            self.tolerance = _FAST_ACCUM_BOUND
+            self.tolerance = FAST_ACCUM_BOUND
 
     def scales(self) -> dict[str, Operand]:
         shape = (self._scale_groups, self.cell.n) if self._has_groups else (self.cell.n,)

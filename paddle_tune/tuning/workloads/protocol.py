@@ -25,8 +25,8 @@ OUT = "out"  # The output of an op that has only one.
 class Operand:
     dtype: str
     shape: tuple[int, ...]
-    # Random values in this range (e4m3 and int8 have their own), these bytes, or, for an output
-    # or a workspace, left as found.
+    # Random values in this range (e4m3 and int8 have their own), these bytes (repeated through a
+    # weight's copies), or, for an output or a workspace, left as found.
     contents: Spread | bytes | None = (0.0, 0.0)
     is_weight: bool = False  # Has several copies, so that each timed call reads it from memory.
     # Other contents, which timed calls take in turn with the first. Only the first is checked.
