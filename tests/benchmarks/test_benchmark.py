@@ -183,6 +183,27 @@ def test_the_benchmark_makes_mxfp4_weights_as_the_core_packs_them(monkeypatch):
     assert np.array_equal(weights.values(1, torch.tensor([0, 17, 47])), expected)
 
 
+def test_the_benchmark_checks_against_the_weights_that_the_core_rounds_to(rng):
+    torch = pytest.importorskip("torch")
+    from tools.benchmarks.suite.int4_weights import rounded_values
+
+    q = reference.random_int4(rng, 400, 48)
+    scale = reference.random_group_scales(rng, 400, 48, "float16")
+    w = on_host("round_int4", reference.pack_int4(q), scale)
+    exact = torch.from_numpy(q * reference.per_weight(scale, 400, 128)).T
+    assert np.array_equal(rounded_values(exact).T, reference.unpack_rounded(*w))
+
+
+def test_rounded_rows_are_set_against_both_accumulations():
+    us = {"paddle_tune": 2, "cublaslt_fp8": 3, "cublaslt_fp8_fast": 1}
+    rows = [case._asdict() | {"us": us} for case in chosen("--variant", "g128_rounded")]
+    assert len(rows) == 40
+    shown = summary.tables({"device": "card", "rows": rows})
+    assert "| rounded groupsize 128, over cuBLASLt fp8 | 1.500 (1.50) |" in shown
+    assert "| rounded groupsize 128, over its fast accumulation | 0.500 (0.50) |" in shown
+    assert "| g128_rounded, prefill | 1.500 (1.50) | 0.500 (0.50) |" in shown
+
+
 def test_the_blocks_tables_give_times_a_block_and_say_what_is_missing():
     (step, *_), (small, large, *_) = map(list, map(models.cases_of, ["llama_8b", "mlp"]))
     rows = [step._asdict() | {"us": {"paddle_tune": 200, "cublas_bf16": 500}}]

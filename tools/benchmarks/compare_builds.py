@@ -217,9 +217,11 @@ def main() -> int:
         chosen = selection.chosen_cases(args)
     except ValueError as error:
         parser.error(str(error))
-    # The first release has no 4-bit experts and no MXFP4.
+    # The first release has no 4-bit experts, no MXFP4 and no rounded int4.
     if not (args.op or args.model or args.moe_sizes):
         chosen = [case for case in chosen if not case.model and case.op != "fp8fp4"]
+    if not args.variant:
+        chosen = [case for case in chosen if not case.is_rounded]
     if not (args.variant or args.seed is not None):
         chosen = [case for case in chosen if case.variant not in cases.BETWEEN_VARIANTS]
     results: list[Result] = []

@@ -33,18 +33,8 @@ def int4(linear: Linear, groupsize: int, method: str) -> Function:
 
 
 def rounded(linear: Linear, method: str) -> Function:
-    """Groups of 128 as e4m3(q * scale * c) / c, where c is 56 over a channel's largest scale."""
-    weight, scale = ops.quantize_int4(linear.weight.detach(), 128, method=method)
-    q, scales = ops.unpack_int4(weight).numpy(), scale.astype("float32").numpy()
-    c = 56 / np.abs(scales).max(0).clip(min=1e-30)
-    products = q * (scales * c).repeat(128, axis=0)[: len(q)]
-    w = paddle.to_tensor(products.astype(ml_dtypes.float8_e4m3fn).astype(np.float32) / c)
-
-    def gemm(x: Tensor, x_scale: Tensor) -> Tensor:
-        x = x.astype("float32") * x_scale.unsqueeze(-1)
-        return paddle.nn.functional.linear(x, w, linear.bias).astype("bfloat16")
-
-    return on_fp8(gemm)
+    weights = ops.round_int4(*ops.quantize_int4(linear.weight.detach(), 128, method=method))
+    return on_fp8(ops.fp8int4_rounded_gemm, weights, bias=linear.bias)
 
 
 def mxfp4(linear: Linear) -> Function:

@@ -10,6 +10,7 @@ LAYER_SET = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]  # Llama-
 SECOND_SET = [(10240, 8192), (8192, 3584), (3584, 18944), (1280, 8192), (2112, 7168), (4096, 10944)]
 REGIMES = {"decode": (1, 4, 16), "mid": (64, 128, 256, 512), "prefill": (1024, 4096, 16384)}
 INT4_VARIANTS = ["channel", "channel_fast", "channel_interleaved", "g128", "g128_zeros"]
+INT4_VARIANTS += ["g128_rounded"]
 
 BETWEEN_VARIANTS = ["channel_between", "g128_between"]
 BETWEEN_SIZES = (136, 200, 280, 400, 600, 800, 1100, 1500, 2300)
@@ -58,6 +59,7 @@ PEERS = {
     "deepgemm": "deep_gemm",
     "read_floor": "triton",
     "cublaslt_fp8": None,
+    "cublaslt_fp8_fast": None,
     "cublas_bf16": None,
     "memcpy": None,
     "copy_kernel": None,
@@ -90,6 +92,10 @@ class Case(NamedTuple):
     @property
     def has_mxfp4(self) -> bool:
         return self.op.startswith("fp8fp4") or self.variant == "mxfp4"
+
+    @property
+    def is_rounded(self) -> bool:
+        return self.variant == "g128_rounded"
 
 
 def regime_of(m: int) -> str:

@@ -12,7 +12,7 @@ from paddle_tune.store.cell import Cell
 
 from . import timing
 from .cases import BETWEEN_VARIANTS, Case
-from .int4_weights import Int4Weights
+from .int4_weights import Int4Weights, rounded_values
 from .mxfp4_weights import weights_of
 from .our_ops import ops
 from .timing import Contender, Settings
@@ -25,6 +25,11 @@ SCREENED, FINALISTS = 32, 3  # Configs, in the search for the best at one M.
 def _zero_points(weights: Int4Weights) -> list[torch.Tensor]:
     zero_points = 0.05 * torch.randn_like(weights.scale[0])
     return [zero_points.clone() for _ in weights.copies]
+
+
+@lru_cache(1)
+def _rounded_copies(weights: Int4Weights) -> list[Any]:
+    return timing.copies_of(*ops.round_int4(weights.packed[0], weights.scale[0]))
 
 
 @lru_cache(1)
@@ -49,6 +54,7 @@ class Trial(BaseTrial):
     def cells(case: Case) -> list[Cell]:
         zeros, fast = case.variant == "g128_zeros", case.variant == "channel_fast"
         op = _core.fp8fp4_op() if case.has_mxfp4 else _core.fp8int4_op(case.groupsize, zeros, fast)
+        op = _core.fp8int4_rounded_op() if case.is_rounded else op
         return [Cell(op, _core.bucket(case.m), case.n, case.k)]
 
     def _error(self, out: torch.Tensor, sampled: torch.Tensor) -> float:
@@ -59,7 +65,19 @@ class Trial(BaseTrial):
         error = partial(self._error, self.out, sampled)
         return Contender(call, copies, error, timing.FAST_ERROR_BOUND, (self.out,))
 
+    def _rounded(self, config: str | None) -> Contender:
+        copies = _rounded_copies(self.weights)
+
+        def call(copy: int) -> torch.Tensor:
+            w = copies[copy]
+            return ops.fp8int4_rounded_gemm(self.x, w, x_scale=self.x_scale, config=config)
+
+        error = partial(self._error, sampled=rounded_values(self.sampled))
+        return timing.returning(call, len(copies), error, timing.FAST_ERROR_BOUND)
+
     def ours(self, config: str | None) -> Contender:
+        if self.case.is_rounded:
+            return self._rounded(config)
         copies = [tuple(stack[0] for stack in copy) for copy in self.weights.copies]
         zero_points = _zero_points(self.weights) if self.zeros else None
 
@@ -94,7 +112,7 @@ class Trial(BaseTrial):
         us = timing.microseconds(screened, rounds=3, graph_us=0)
         return {config: screened[config] for config in sorted(us, key=us.__getitem__)[:FINALISTS]}
 
-    def _cublaslt(self) -> Settings:
+    def _cublaslt(self, fast: bool) -> Settings:
         copies, one = _fp8_weights(self.case.n, self.case.k), torch.ones((), device="cuda")
 
         def call(copy: int) -> None:
@@ -104,7 +122,7 @@ class Trial(BaseTrial):
                 one,
                 one,
                 out_dtype=torch.bfloat16,
-                use_fast_accum=self.fast,
+                use_fast_accum=fast,
                 out=self.out,
             )
 
@@ -127,7 +145,9 @@ class Trial(BaseTrial):
         return {"": Contender(lambda copy: read(copies[copy][0], sink), len(copies), None)}
 
     def peers(self) -> Peers:
-        peers: Peers = {"cublaslt_fp8": self._cublaslt}
+        peers: Peers = {"cublaslt_fp8": partial(self._cublaslt, self.fast)}
+        if self.case.is_rounded:
+            peers["cublaslt_fp8_fast"] = partial(self._cublaslt, True)
         if not self.zeros:
             peers["humming"] = self._humming
         if self.case.regime == "decode":

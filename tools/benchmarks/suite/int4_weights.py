@@ -55,6 +55,15 @@ class Int4Weights:
         return codes * self.spread(self.scale[expert], channels)
 
 
+def rounded_values(values: torch.Tensor) -> torch.Tensor:
+    """What round_int4 makes of float64 [channels, K]."""
+    channel_scale = (values.abs().amax(1, keepdim=True) / 448).float().double()
+    scaled = values / channel_scale
+    # Not by a cast, which goes through float32 and so takes near ties for ties.
+    step = torch.exp2((torch.frexp(scaled).exponent - 4).clamp(min=-9).double())
+    return (scaled / step).round() * step * channel_scale
+
+
 @lru_cache(2)
 def random_weights(experts: int, n: int, k: int, groupsize: int) -> Int4Weights:
     """Every nibble is a valid code, so random bytes are uniform over all 16 values."""

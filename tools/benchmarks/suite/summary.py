@@ -36,6 +36,7 @@ class Results(TypedDict):
 RIVALS = {
     "faster peer": ["humming", "cublaslt_fp8"],
     "cuBLASLt fp8": ["cublaslt_fp8"],
+    "cuBLASLt fp8, fast accumulation": ["cublaslt_fp8_fast"],
     "Humming": ["humming"],
     "MSLK": ["mslk"],
     "DeepGEMM": ["deepgemm"],
@@ -52,6 +53,10 @@ HEADLINES = [
     ("per channel, over Humming", "channel", "humming"),
     ("groupsize 128, over cuBLASLt fp8", "g128", "cublaslt_fp8"),
     ("groupsize 128, over Humming", "g128", "humming"),
+]
+ROUNDED_HEADLINES = [
+    ("rounded groupsize 128, over cuBLASLt fp8", "g128_rounded", "cublaslt_fp8"),
+    ("rounded groupsize 128, over its fast accumulation", "g128_rounded", "cublaslt_fp8_fast"),
 ]
 
 
@@ -116,7 +121,7 @@ def _table(title: str, selections: dict[str, list[Row]]) -> str:
 
 def _headlines(rows: list[Row]) -> str:
     lines = []
-    for label, variant, rival in HEADLINES:
+    for label, variant, rival in HEADLINES + ROUNDED_HEADLINES:
         figures = [
             _figure(select(rows, "fp8int4", variant, cases.LAYER_SET, sizes), [rival])
             for sizes in cases.REGIMES.values()
