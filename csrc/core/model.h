@@ -1,4 +1,4 @@
-// A learned prediction of a config's time, in two stages. docs/heuristic.md describes its file.
+// A learned prediction of a config's time, in two stages. docs/formats.md describes its file.
 //
 // The first rescales the terms of the family's Cost by the config's traits. The terms already
 // count waves, so this carries over to shapes that were never timed. The second, a sum of small

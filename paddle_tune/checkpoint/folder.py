@@ -32,7 +32,7 @@ class Checkpoint:
         """`path` is the folder, or its config.json. A config of another name stands alone."""
         given = Path(path)
         if not given.exists():
-            raise InputError(f"there is no checkpoint at {given}; give its folder")
+            raise InputError(f"there is no checkpoint at {given}; download it, and give its folder")
         self.folder = given if given.is_dir() else given.parent
         self._stands_alone = not given.is_dir() and given.suffix != ".safetensors"
         self._stands_alone &= given.name != "config.json"

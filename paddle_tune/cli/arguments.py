@@ -122,12 +122,12 @@ def add_model_arguments(
     parser: argparse.ArgumentParser, *, required: bool = False, presets: bool = False
 ) -> None:
     """--model, --tp and --ep. Each is None when it is not given."""
-    names = f", or one of {', '.join(PRESETS)}" if presets else ""
+    names = f"; or a preset: {', '.join(PRESETS)}" if presets else ""
     parser.add_argument(
         "--model",
         required=required,
-        metavar="NAME|PATH" if presets else "PATH",
-        help=f"a model's folder or its config.json{names}",
+        metavar="FOLDER|PRESET" if presets else "FOLDER",
+        help=f"a model's local folder or its config.json, not a hub name{names}",
     )
     parser.add_argument(
         "--tp",

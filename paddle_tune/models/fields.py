@@ -108,7 +108,7 @@ def locate(path: str) -> str:
     if not os.path.exists(path):
         raise InputError(
             f"unknown model {excerpt(path, 200)}: there is no such folder or file; "
-            "give the path of a model's folder or of its config.json"
+            "download the model, and give the path of its folder or of its config.json"
         )
     return path
 

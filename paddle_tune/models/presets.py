@@ -63,8 +63,9 @@ def find_model(model: str, tp: int = 1, ep: int = 1) -> Model:
         return _as_model(PRESETS[model])
     if not os.path.exists(model):
         raise InputError(
-            f"unknown model {excerpt(model, 200)}: there is no such folder or file; give the "
-            f"path of a model's folder or of its config.json, or one of {', '.join(PRESETS)}"
+            f"unknown model {excerpt(model, 200)}: there is no such folder or file; download the "
+            "model, and give the path of its folder or of its config.json; or give a preset: "
+            f"{', '.join(PRESETS)}"
         )
     return load_model(model)
 

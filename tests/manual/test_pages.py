@@ -1,18 +1,58 @@
 """The manual's links lead somewhere, its flags exist, and its examples run on the CPU."""
 
 import re
+import runpy
 import shlex
 import shutil
+import sys
 
+import checkpoint_files
+import numpy as np
 import pytest
-from command_line import ROOT, SAMPLE, TINY_MODEL, run, write_json
+from command_line import ROOT, SAMPLE, TINY_MODEL, refusal, run, write_json
+
+from paddle_tune import runtime
+from paddle_tune.models.presets import PRESETS
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-COMMAND = re.compile(r"^ *(?:tools/in-venv )?(?:paddle-tune |python -m paddle_tune[. ])(.*)", re.M)
+COMMAND = re.compile(
+    r"^[ $]*(?:tools/in-venv )?(?:paddle-tune |python -m paddle_tune[. ])(.*)", re.M
+)
+CODE = re.compile(r"```py(?:thon)?\n(.*?)```", re.DOTALL)
 LINES = sorted({line for page in PAGES for line in COMMAND.findall(page.read_text())})
 SYNOPSES = [line for line in LINES if "[" in line]
 EXAMPLES = [line for line in LINES if "[" not in line]
 TUNERS = {"fp8int4", "grouped", "pretune"}
+QWEN3_30B = {
+    "model_type": "qwen3_moe",
+    "hidden_size": 2048,
+    "head_dim": 128,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "moe_intermediate_size": 768,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "vocab_size": 151936,
+}
+
+
+def text_of(name):
+    return (ROOT / "docs" / name).read_text()
+
+
+def write_awq_model(folder):
+    sizes = {"hidden_size": 128, "head_dim": 32, "num_attention_heads": 4, "num_key_value_heads": 2}
+    sizes |= {"moe_intermediate_size": 128, "num_experts": 8, "vocab_size": 256}
+    outputs = {"self_attn.q": 128, "self_attn.k": 64, "self_attn.v": 64, "self_attn.o": 128}
+    outputs |= {f"mlp.experts.{e}.{it}": 128 for e in range(8) for it in ("gate", "up", "down")}
+    shapes = {f"model.layers.0.{name}_proj": (n, 128) for name, n in outputs.items()}
+    rng = np.random.default_rng(0)
+    tensors, _, settings = checkpoint_files.layers(checkpoint_files.awq, rng, shapes)
+    checkpoint_files.save(folder, tensors, settings, **QWEN3_30B | sizes)
+
+
+def words_of(line):
+    return shlex.split(line.replace("/models/", ""), comments=True)
 
 
 @pytest.fixture
@@ -23,9 +63,12 @@ def workplace(tmp_path, monkeypatch):
     for name, more in ("Qwen3-8B", {}), ("Qwen3-30B-A3B", experts):
         (tmp_path / name).mkdir()
         write_json(tmp_path / name / "config.json", TINY_MODEL | more)
-    for name in "h200.json", "l40s.json":
+    write_awq_model(tmp_path / "Qwen3-30B-A3B-AWQ")
+    for name in "h200.json", "l40s.json", "fleet.json":
         shutil.copy(SAMPLE, name)
     shutil.copy(SAMPLE.with_name("exhaustive_h200.log.jsonl"), "hopper.log.jsonl")
+    yield
+    runtime.reset()
 
 
 def anchors_of(page):
@@ -57,7 +100,7 @@ def test_a_synopsis_names_real_flags(line):
 
 @pytest.mark.parametrize("line", [line for line in EXAMPLES if not line.startswith("heuristic")])
 def test_a_command_runs(workplace, line):
-    words = shlex.split(line.replace("/models/", ""), comments=True)
+    words = words_of(line)
     if words[0] in TUNERS:
         is_large = "qwen3_8b" in words or any(word.isdigit() and int(word) > 512 for word in words)
         words += ["--device", "cpu", *(["--dry-run"] if is_large else ["--m", "2"])]
@@ -67,10 +110,52 @@ def test_a_command_runs(workplace, line):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
+    "page", [page for page in PAGES if CODE.search(page.read_text())], ids=lambda page: page.name
 )
 def test_python_examples_run(workplace, page):
-    code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
-    if re.search(r"import paddle\b", code):
+    code = "\n".join(CODE.findall(page.read_text())).replace("/models/", "")
+    if re.search(r"import paddle\b|paddle_tune\.nn", code):
         pytest.importorskip("paddle")
+    if re.search(r"import torch\b", code):
+        pytest.importorskip("torch")
     exec(code, {"local_rank": "cpu"})
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_model_is_never_named_as_on_a_hub(page):
+    for model in re.findall(r"--model ([\w./-]+)", page.read_text()):
+        assert model.startswith("/") or model == "FOLDER" or model in PRESETS
+
+
+@pytest.mark.parametrize("command", ["fp8int4", "pretune", "shapes", "deepgemm-config"])
+def test_a_hub_name_is_refused_with_the_remedy(workplace, command):
+    assert "download the model" in refusal(command, "--model", "Qwen/Qwen3-8B")
+    assert "--model FOLDER" in run(command, "--help").out
+
+
+def test_shapes_prints_what_the_page_shows(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    awq = {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True}
+    (tmp_path / "Qwen3-30B-A3B-AWQ").mkdir()
+    write_json(tmp_path / "Qwen3-30B-A3B-AWQ/config.json", QWEN3_30B | {"quantization_config": awq})
+    shown = re.search(r"paddle-tune (shapes .*)\n([^`]*)", text_of("checkpoints.md"))
+    assert run(*words_of(shown[1])).out == shown[2]
+
+
+def test_the_tune_for_fastdeploy_covers_its_model(workplace):
+    for line in COMMAND.findall(text_of("fastdeploy.md")):
+        assert run(*words_of(line), "--device", "cpu", "--m", 2).status == 0
+    flags = "--model", "Qwen3-30B-A3B", "--device", "cpu", "--m", 2, "--strict"
+    status, out, _ = run("verify", "fastdeploy_op_configs.json", *flags)
+    assert status == 0, out
+    assert "(fp8int4_grouped.g128, fp8int4_grouped_masked.g128, fp8_gemm)" in out
+
+
+def test_the_release_leaves_the_files_that_the_page_names(workplace, monkeypatch, tmp_path):
+    page = text_of("releases.md")
+    script, *words = words_of(re.search(r"python (tools/tune_release.*)", page)[1])
+    monkeypatch.setattr(sys, "argv", [script, *words, "--device", "cpu", "--m", "2"])
+    assert runpy.run_path(str(ROOT / script))["release"]() == 0
+    left = [it.name for it in (tmp_path / "release").iterdir() if it.suffix != ".lock"]
+    assert len(left) == 4
+    assert [name for name in left if f"`{name}`" not in page] == []
