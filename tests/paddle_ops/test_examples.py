@@ -20,4 +20,4 @@ def test_the_script_for_gpu_paddle_calls_every_op_rightly_on_the_cpu():
     script = [sys.executable, ROOT / "tools" / "try_gpu_paddle.py", "--device", "cpu"]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     done = subprocess.run(script, capture_output=True, text=True, env=environment)
-    assert (done.returncode, done.stdout.count("eagerly: ok")) == (0, 19), done.stdout + done.stderr
+    assert (done.returncode, done.stdout.count("eagerly: ok")) == (0, 20), done.stdout + done.stderr
