@@ -2,10 +2,11 @@
 
 The file must be valid, no saved winner may be lost, and a rerun must tune only the rest. Every
 second tune adds to a file that is too large to be rewritten at each winner. The tunes
-are of dense and grouped layers, with int4 and MXFP4 weights in turn.
+take turns: MoE models in int4 and fp8, whose entries have ranges of M, and sizes in int4 and MXFP4.
 """
 
 import argparse
+import json
 import os
 import random
 import signal
@@ -15,7 +16,10 @@ import tempfile
 import time
 from collections import Counter
 from contextlib import suppress
+from functools import cache
+from itertools import product
 from pathlib import Path
+from typing import Any, NamedTuple
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 sys.path.append(str(CHECKOUT))  # For a build in place.
@@ -23,18 +27,48 @@ sys.path.append(str(CHECKOUT))  # For a build in place.
 from paddle_tune import _core  # noqa: E402
 from paddle_tune.cli import guarded  # noqa: E402
 from paddle_tune.cli.arguments import positive_int  # noqa: E402
-from paddle_tune.store import config_file, log  # noqa: E402
+from paddle_tune.store import config_file, log, ranges  # noqa: E402
 from paddle_tune.store.cell import Cell  # noqa: E402
 
-OP, RUNGS, N, K, EXPERTS = "scaled_gemm_f8_i4_f16", (1, 2, 3, 4), 32, 32, 3
-LAYOUTS = "dense", "offsets", "masked"
-OPS_BY_FLAG = {
-    "--groupsize=-1": [OP, f"fp8int4_grouped.e{EXPERTS}", f"fp8int4_grouped_masked.e{EXPERTS}"],
-    "--mxfp4": ["fp8fp4", f"fp8fp4_grouped.e{EXPERTS}", f"fp8fp4_grouped_masked.e{EXPERTS}"],
-}
+OP, EXPERTS = "scaled_gemm_f8_i4_f16", 3
 DEVICE = _core.device_info(_core.CPU)["name"]
 TIMEOUT_SECONDS = 120
 LARGE_FILE_WINNERS = 3  # That its entries make share a rewrite. Their keys add one.
+
+
+class Kind(NamedTuple):
+    words: str
+    ops: set[str]  # Those that the command must tune.
+    quantization: dict[str, Any] | None = None  # Of the model, if it tunes one.
+
+
+def with_experts(dense: str, *grouped: str) -> set[str]:
+    return {dense, *(f"{op}.e{EXPERTS}" for op in grouped)}
+
+
+MODEL = {"hidden_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1, "vocab_size": 64}
+MODEL |= {"num_hidden_layers": 1, "intermediate_size": 64, "moe_intermediate_size": 64}
+MODEL |= {"num_experts": EXPERTS, "num_experts_per_tok": 2}
+SIZES = f"--m 1 2 3 4 --n 32 --k 32 --experts {EXPERTS} --layout dense offsets masked"
+KINDS = {
+    "int4 model": Kind(
+        "fp8int4 --m 32 64",
+        with_experts(
+            f"{OP}.g32.zeros", "fp8int4_grouped.g32.zeros", "fp8int4_grouped_masked.g32.zeros"
+        ),
+        {"quant_method": "awq", "group_size": 32},
+    ),
+    "fp8 model": Kind(
+        "grouped --m 32 64 --layout dense offsets masked",
+        with_experts("fp8_gemm", "fp8_grouped_offsets", "fp8_grouped_masked"),
+        {"quant_method": "fp8", "weight_block_size": [128, 128]},
+    ),
+    "int4": Kind(f"fp8int4 {SIZES}", with_experts(OP, "fp8int4_grouped", "fp8int4_grouped_masked")),
+    "mxfp4": Kind(
+        f"fp8int4 --mxfp4 {SIZES}",
+        with_experts("fp8fp4", "fp8fp4_grouped", "fp8fp4_grouped_masked"),
+    ),
+}
 
 
 def expect(condition: object, complaint: str) -> None:
@@ -45,23 +79,27 @@ def expect(condition: object, complaint: str) -> None:
 class Tune:
     """One output file, and the command that tunes into it."""
 
-    def __init__(self, folder: str, large: bool, flag: str = "--groupsize=-1") -> None:
-        self.flag = flag
-        self.keys = {Cell(op, m, N, K).key for op in OPS_BY_FLAG[flag] for m in RUNGS}
+    def __init__(self, folder: str, kind: Kind, large: bool) -> None:
+        self.kind = kind
         self.output = Path(tempfile.mkdtemp(dir=folder), "configs.json")
         self.log = Path(log.path_for(self.output))
         self.others: dict[str, str] = {}
         if large:
             value = config_file.compose([], {"ANOTHER_CARD": "kernel=" + "x" * 1000})
             count = LARGE_FILE_WINNERS * config_file.REWRITE_PER_WINNER // len(value)
-            self.others = {Cell(OP, 8, 16 * n, K).key: value for n in range(1, count)}
+            self.others = {Cell(OP, 8, 16 * n, 32).key: value for n in range(1, count)}
             config_file.write(self.output, self.others)
 
     def start(self) -> subprocess.Popen[bytes]:
-        words = ["--m", *RUNGS, "--n", N, "--k", K, "--experts", EXPERTS, "--layout", *LAYOUTS]
-        words += [self.flag, "--output", self.output]
+        program = ["-m", "paddle_tune"]
+        words = [*self.kind.words.split(), "--device", "cpu", "--output", str(self.output)]
+        if self.kind.quantization:
+            model = self.output.with_name("config.json")
+            model.write_text(json.dumps(MODEL | {"quantization_config": self.kind.quantization}))
+            program = [str(Path(__file__).with_name("ranged_tune.py"))]
+            words += ["--model", str(model)]
         return subprocess.Popen(
-            [sys.executable, "-m", "paddle_tune.fp8int4", "--device", "cpu", *map(str, words)],
+            [sys.executable, *program, *words],
             cwd=CHECKOUT,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.PIPE,
@@ -84,16 +122,23 @@ class Tune:
 
     def logged(self) -> list[tuple[str, str]]:
         records = log.Reader(self.log)
-        return [(it.cell.key, it.config) for it in records if isinstance(it, log.Winner)]
+        return [(it.cell.key, it.entry) for it in records if isinstance(it, log.Winner)]
 
 
-def writing_seconds(tune: Tune) -> float:
-    """From an undisturbed tune's first write to its last."""
+@cache
+def undisturbed(folder: str, name: str, large: bool) -> tuple[set[str], float]:
+    """The keys that a whole tune saves, and the seconds from its first write to its last."""
+    tune = Tune(folder, KINDS[name], large)
     process = tune.start()
     tune.await_first_write(process)
     start = time.time()
     tune.finish(process)
-    return max(tune.output.stat().st_mtime - start, 0)
+    saved = tune.in_file()
+    ops = {key.partition("-")[0] for key in saved}
+    expect(ops == tune.kind.ops, f"the {name} tune saved {sorted(ops)}")
+    if tune.kind.quantization:
+        expect(any(map(ranges.has_ranges, saved.values())), f"the {name} tune saved no ranges")
+    return set(saved), max(tune.output.stat().st_mtime - start, 0)
 
 
 def kill_after(tune: Tune, seconds: float) -> bool:
@@ -111,7 +156,7 @@ def kill_after(tune: Tune, seconds: float) -> bool:
     return process.returncode == -signal.SIGKILL
 
 
-def check_and_rerun(tune: Tune) -> list[str]:
+def check_and_rerun(tune: Tune, keys: set[str]) -> list[str]:
     """Returns words for the state in which the kill left the files."""
     saved, logged = tune.in_file(), tune.logged()
     # A winner is logged and then saved. In a large file, a few may wait to share a rewrite.
@@ -120,11 +165,12 @@ def check_and_rerun(tune: Tune) -> list[str]:
     states = {
         "fell between logging a winner and saving it": len(saved) < len(logged),
         "left a temporary file": Path(f"{tune.output}.tmp").exists(),
-        "fell after the last save": saved.keys() == tune.keys,
+        "fell after the last save": saved.keys() == keys,
+        "left entries with ranges": any(map(ranges.has_ranges, saved.values())),
     }
     tune.finish(tune.start())
     tuned = tune.logged()[len(logged) :]
-    left = sorted(tune.keys - saved.keys())
+    left = sorted(keys - saved.keys())
     expect(sorted(key for key, _ in tuned) == left, f"the rerun tuned {tuned}, not {left}")
     expect(tune.in_file() == saved | dict(tuned), "after the rerun, the file lacks a winner")
     return [state for state, holds in states.items() if holds]
@@ -137,12 +183,13 @@ def main() -> int:
     args = parser.parse_args()
     chance, states, kills = random.Random(args.seed), Counter[str](), 0
     with tempfile.TemporaryDirectory() as folder:
-        seconds = [writing_seconds(Tune(folder, large)) for large in (False, True)]
+        turns = list(product(KINDS, (True, False)))
         while kills < args.kills:
-            large = kills % 2 == 0
-            tune = Tune(folder, large, list(OPS_BY_FLAG)[kills // 2 % 2])
-            if kill_after(tune, chance.uniform(0, seconds[large])):
-                states.update(check_and_rerun(tune))
+            name, large = turns[kills % len(turns)]
+            keys, seconds = undisturbed(folder, name, large)
+            tune = Tune(folder, KINDS[name], large)
+            if kill_after(tune, chance.uniform(0, seconds)):
+                states.update(check_and_rerun(tune, keys))
                 kills += 1
     print(f"{kills} kills: each file was valid, no saved winner was lost, each rerun did the rest")
     for state, count in states.most_common():
