@@ -2,6 +2,7 @@
 
 Size 1 is a model's tune: 148 cells, or as many shapes of a sweep. The later jobs work on the file
 and the log of `tune`, whose worker answers at once, so that only the tuner's own cost is seen.
+growth_of_models.py has the jobs on checkpoints, weights and MoE layers, with their sizes.
 Each job runs in a process of its own. Exits with 1 if a cost grows much faster than its job.
 """
 
@@ -23,6 +24,8 @@ from typing import NamedTuple
 
 os.environ["OMP_NUM_THREADS"] = "1"  # Threads that spin would count as CPU time.
 sys.path.append(str(Path(__file__).resolve().parents[2]))  # For a build in place.
+
+import growth_of_models
 
 import paddle_tune
 from paddle_tune import _core, cli, tuning
@@ -120,6 +123,10 @@ JOBS: dict[str, Callable[[int], object]] = {
     "resume-sweep": sweep,
     "tune-kernels": tune_kernels,
     "tune-experts": tune_experts,
+    "plan-model": lambda _: command(
+        "fp8int4", "--model", growth_of_models.DEEP, "--device", "cpu", "--dry-run"
+    ),
+    **growth_of_models.JOBS,
 }
 
 
@@ -139,6 +146,8 @@ def cost_of(name: str, size: int, folder: str) -> Cost:
 def measure(names: list[str], size: int) -> dict[str, Cost]:
     costs, context = {}, multiprocessing.get_context("fork")
     with tempfile.TemporaryDirectory() as folder:
+        with ProcessPoolExecutor(1, context) as pool:  # This process's peak must stay low.
+            pool.submit(growth_of_models.write_checkpoints, Path(folder), size).result()
         for name in names:
             with ProcessPoolExecutor(1, context) as pool:
                 costs[name] = pool.submit(cost_of, name, size, folder).result()
