@@ -1,6 +1,6 @@
 """Builds the core with sanitisers, apart from the checkout, and runs tests or the fuzzer on it.
 
-  address   tests/core and tests/checkpoint under AddressSanitizer and UBSan; the default
+  address   the core, checkpoints and torch's calls under AddressSanitizer and UBSan; the default
   thread    the tests with threads under ThreadSanitizer
   fuzz      fuzz.py, guided by the core's coverage too; needs clang++
 
@@ -39,12 +39,12 @@ class Mode(NamedTuple):
 
 
 MODES = {
-    # The Paddle binding is not built here.
+    # The front ends' tests need torch, or skip.
     "address": Mode(
         "g++",
         "address,undefined,float-cast-overflow",
         PYTEST,
-        ("tests/core", "tests/checkpoint", "-k", "not paddle"),
+        ("tests/core", "tests/checkpoint", "tests/front_ends", "-k", "not paddle"),
     ),
     "thread": Mode("g++", "thread", PYTEST, ("tests/core", "-k", "threads and not forked")),
     "fuzz": Mode(
@@ -77,9 +77,14 @@ def build(mode: Mode, folder: Path) -> Path:
         ["cmake", "--build", objects, "-j", str(len(os.sched_getaffinity(0)))], check=True
     )
     shutil.rmtree(copy, ignore_errors=True)
-    for name in ("paddle_tune", "tests", "tools"):
+    for name in ("csrc", "paddle_tune", "tests", "tools"):
         shutil.copytree(ROOT / name, copy / name, ignore=shutil.ignore_patterns("*.so"))
     shutil.copy(ROOT / "pyproject.toml", copy)
+    # Its binding is not built here, and Paddle's own exit trips AddressSanitizer.
+    (copy / "paddle.py").write_text("raise ModuleNotFoundError('not under a sanitiser')\n")
+    samples = folder / "shared"  # Tests look for published checkpoints beside their project.
+    samples.unlink(missing_ok=True)
+    samples.symlink_to(ROOT.parent / samples.name)
     subprocess.run(["cmake", "--install", objects, "--prefix", copy / "paddle_tune"], check=True)
     return copy
 

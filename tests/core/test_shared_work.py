@@ -1,0 +1,57 @@
+"""Quantisers and packers, on stacks large enough for the pool. ThreadSanitizer runs these too."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import reference
+from expert_calls import on_host
+
+from paddle_tune import _core
+
+STACK = EXPERTS, N, K = 12, 160, 256
+
+
+def floats(rng):
+    return [rng.standard_normal(STACK, np.float32)]
+
+
+def integers(rng):
+    return [rng.integers(-8, 8, STACK, np.int8)]
+
+
+CALLS = {
+    "quantize_int4": (floats, "float16", 64),
+    "quantize_int4_mse": (floats, "float16", 64),
+    "quantize_fp8": (floats, 128),
+    "quantize_fp8_blocks": (floats,),
+    "swiglu_fp8": (floats, -1, 1.702, 2.0, 1.0),
+    "pack_int4": (integers,),
+    "unpack_int4": (integers,),
+    "pack_mxfp4": (lambda rng: reference.random_mxfp4(rng, *STACK), False),
+}
+
+
+def test_every_op_without_a_config_is_here():
+    assert set(CALLS) == {name for name, op in _core.OPS.items() if not op.looks_up_configs}
+
+
+@pytest.mark.parametrize("op", CALLS)
+def test_threads_that_share_a_stack_get_what_each_expert_gives(rng, op):
+    make, *attributes = CALLS[op]
+    tensors = make(rng)
+    alone = [on_host(op, *expert, *attributes) for expert in zip(*tensors, strict=True)]
+    expected = [np.stack(parts).tobytes() for parts in zip(*alone, strict=True)]
+    with ThreadPoolExecutor(3) as pool:
+        for outputs in pool.map(lambda _: on_host(op, *tensors, *attributes), range(6)):
+            assert [it.tobytes() for it in outputs] == expected
+
+
+@pytest.mark.parametrize("op", ["quantize_int4", "quantize_int4_mse", "quantize_fp8_blocks"])
+def test_a_refusal_on_all_the_threads_at_once_reaches_each_caller(op):
+    def refused(_):
+        with pytest.raises(ValueError, match="NaN"):
+            on_host(op, np.full(STACK, np.nan, np.float32), *CALLS[op][1:])
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(refused, range(6)))
