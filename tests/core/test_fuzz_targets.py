@@ -18,7 +18,9 @@ def test_a_target_finds_no_fault_in_its_seeds(tmp_path, monkeypatch, name):
             read(seed[:length])  # Raises on a fault.
 
 
-@pytest.mark.parametrize("name", ["op_call", "checkpoint", "shard_header", "shard_index"])
+@pytest.mark.parametrize(
+    "name", ["op_call", "int4_shard", "checkpoint", "shard_header", "shard_index"]
+)
 def test_seeds_get_past_the_checks_to_the_code_behind_them(tmp_path, monkeypatch, name):
     monkeypatch.chdir(tmp_path)
     read, seeds = TARGETS[name]

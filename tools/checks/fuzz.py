@@ -1,4 +1,4 @@
-"""Fuzzes all that parses outside data, and the expert ops, guided by coverage. Needs atheris.
+"""Fuzzes all that parses outside data, and every op's call, guided by coverage. Needs atheris.
 
 Each input that raises anything but a clean refusal is saved, once for each place that raises.
 `sanitize.py fuzz` runs this on a core whose coverage and undefined behaviour count too.

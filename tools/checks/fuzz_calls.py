@@ -1,4 +1,4 @@
-"""The fuzzer's calls of the ops for experts and MXFP4, with any shapes, routing and attributes."""
+"""The fuzzer's calls of every op, with any shapes, routing and attributes."""
 
 import math
 from typing import Any
@@ -7,21 +7,31 @@ import numpy as np
 from fuzz_tensors import MOST_ELEMENTS, Array, parse, seed
 
 from paddle_tune import _core
+from paddle_tune.checkpoint import shard_int4
+from paddle_tune.errors import InputError
 
 _DEFAULTS: dict[str, Any] = {"groupsize": -1, "out_dtype": "bfloat16", "expected_m": 2}
 _DEFAULTS |= {"alpha": 1.0, "limit": math.inf, "up_offset": 0.0, "round_small_groups": False}
-_ROUTINGS = {"offsets", "counts"}  # They may leave rows of the output unspecified.
+_DEFAULTS |= {"out_scale": 1.0, "fast_accum": False, "float16_bits": False}
+_DEFAULTS |= {"transposed": False, "tf32": False}
+# They may leave rows of the output unspecified.
+_ROUTINGS = {"offsets", "counts", "m_indices", "masked_m", "routing"}
+_FLOATS = [1.0, 0, -2.5, 0.25, 3]  # For the mutator to make huge, tiny and not finite.
 
 
 def _outputs(op: _core.Op, arguments: list[Any], filling: int) -> list[Array]:
-    def allocate(shape: list[int], dtype: str) -> Array:
-        if math.prod(shape) > 64 * MOST_ELEMENTS:
-            raise MemoryError
-        out = np.empty(shape, dtype)
+    def filled(out: Array) -> Array:
         out.reshape(-1).view(np.uint8).fill(filling)
         return out
 
-    return op.apply(arguments, allocate)
+    def allocate(shape: list[int], dtype: str) -> Array:
+        if math.prod(shape) > 64 * MOST_ELEMENTS:
+            raise MemoryError
+        return filled(np.empty(shape, dtype))
+
+    kinds = [kind for _, kind, _ in op.arguments]
+    written = [filled(it) for it, kind in zip(arguments, kinds, strict=True) if kind == "written"]
+    return op.apply(arguments, allocate) + [it.copy() for it in written]
 
 
 def call_op(data: bytes) -> bool:
@@ -45,6 +55,34 @@ def call_op(data: bytes) -> bool:
         if _ROUTINGS.isdisjoint(tensors):
             assert one.tobytes() == other.tobytes()
     return True
+
+
+def cut_weight(data: bytes) -> bool:
+    """A shard of packed int4 must unpack to that part of the whole."""
+    if not (described := parse(data)) or "weight" not in described.tensors:
+        return False
+    weight = described.tensors["weight"]
+    split, parts, index = (described.fields.get(it) for it in ("split", "parts", "index"))
+    if weight.dtype != np.int8:
+        return False
+    try:
+        shard = shard_int4(weight, split, parts, index)  # type: ignore[arg-type]
+    except InputError:
+        return False
+    if weight.ndim <= 3 and weight.size:
+        whole, part = (_core.OPS["unpack_int4"].apply([it], np.empty)[0] for it in (weight, shard))
+        size = part.shape[axis := -1 if split == "n" else -2]
+        assert size * parts == whole.shape[axis]
+        assert np.array_equal(part, whole.take(np.arange(size) + size * index, axis))
+    return True
+
+
+def cuts() -> list[bytes]:
+    sizes = {"E": 2, "N": 64, "K": 96}
+    return [
+        seed({"weight": "int8 N/2 K"}, sizes, split="n", parts=2, index=1),
+        seed({"weight": "int8 E N/2 K"}, sizes, split="k", parts=3, index=2),
+    ]
 
 
 def _experts(form: str, name: str, n: str, k: str, stack: str = "E") -> dict[str, str]:
@@ -74,11 +112,10 @@ def _gemm_calls() -> list[bytes]:
     for form in "channel", "groups", "mxfp4":
         sizes = {"E": 3, "R": 4, "N": 32, "K": 96} | ({"groupsize": 64} if form == "groups" else {})
         for layout, (rows, routing) in layouts.items():
-            if routing or form == "mxfp4":
-                tensors = {"x": f"float8_e4m3fn {rows} K", "x_scale": f"float32 {rows}", **routing}
-                tensors |= _experts(form, "weight", "N", "K", "E" if routing else "")
-                op = f"fp8{'fp4' if form == 'mxfp4' else 'int4'}_{layout}"
-                seeds.append(seed(tensors, sizes, values, op=op, expected_m=2))
+            tensors = {"x": f"float8_e4m3fn {rows} K", "x_scale": f"float32 {rows}", **routing}
+            tensors |= _experts(form, "weight", "N", "K", "E" if routing else "")
+            op = f"fp8{'fp4' if form == 'mxfp4' else 'int4'}_{layout}"
+            seeds.append(seed(tensors, sizes, values, op=op, expected_m=2))
     return seeds
 
 
@@ -95,15 +132,62 @@ def _moe_calls() -> list[bytes]:
     return seeds
 
 
-def calls() -> list[bytes]:
-    sizes, exponents = {"E": 2, "N": 16, "K": 96}, {"exponents": [120, 127, 113]}
-    mxfp4 = {"codes": "uint8 E N K/2", "exponents": "uint8 E N K/32"}
+def _block_scaled_calls() -> list[bytes]:
+    def tensors(rows: str, stack: str, **routing: str) -> dict[str, str]:
+        lhs = {"lhs": f"float8_e4m3fn {rows} K", "lhs_scales": f"float32 {rows} K/128"}
+        rhs = {"rhs": f"float8_e4m3fn {stack} N K", "rhs_scales": f"float32 {stack} N/128 K/128"}
+        return lhs | rhs | {"out": f"bfloat16 {rows} N"} | routing
+
+    sizes = {"E": 3, "R": 4, "N": 32, "K": 160}
+    values = {"m_indices": [2, 2, 2, -1], "offsets": [1, 1, 4]}
+    values |= {"masked_m": [4, 0, 1], "routing": [4, 0, 1]}
+    strided = tensors("E R", "E", routing="int32 E") | {"lhs_scales": "float32 24"}
+    strides = {"scales_shape": [3, 4, 2], "scales_strides": [8, 1, 4]}
+    grouped = "fp8_grouped_gemm"
     return [
-        *_gemm_calls(),
-        *_moe_calls(),
-        seed(mxfp4, sizes, exponents, op="pack_mxfp4", round_small_groups=False),
-        seed(mxfp4, sizes, {"exponents": [0, 254, 3]}, op="pack_mxfp4", round_small_groups=True),
-        seed({"x": "bfloat16 E N K"}, sizes, op="swiglu_fp8", alpha=1.7, limit=7.0, up_offset=1.0),
-        seed({"x": "float16 N K"}, sizes, {"x": [1.0, 0, -2.5]}, op="swiglu_fp8", groupsize=128),
-        seed({"w": "float32 E N K"}, sizes, {"w": [1.0, 0, -2.5]}, op="quantize_fp8_blocks"),
+        seed(tensors("R", ""), sizes, op="fp8_gemm"),
+        seed(tensors("R", "E", m_indices="int32 R"), sizes, values, op=f"{grouped}_contiguous"),
+        seed(tensors("R", "E", offsets="int32 E"), sizes, values, op=f"{grouped}_offsets"),
+        seed(tensors("E R", "E", masked_m="int32 E"), sizes, values, op=f"{grouped}_masked"),
+        seed(strided, sizes, values, op="fp8_block_gemm", layout=2, expected_m=2, **strides),
     ]
+
+
+def _plain_calls() -> list[bytes]:
+    sizes, a = {"R": 3, "N": 16, "K": 48}, {"a": "bfloat16 R K"}
+    return [
+        seed(a | {"b": "bfloat16 K N", "bias": "bfloat16 N"}, sizes, op="matmul"),
+        seed(a | {"b": "int8 N K", "scale": "float32 N"}, sizes, op="mixed_mm", transposed=True),
+        seed({"x": "float16 N K", "index": "int64 R"}, sizes, {"index": [15, 0]}, op="gather_rows"),
+    ]
+
+
+def _quantizer_calls() -> list[bytes]:
+    sizes, x, w = {"E": 2, "N": 16, "K": 96}, {"x": _FLOATS}, {"w": _FLOATS}
+    mxfp4 = {"codes": "uint8 E N K/2", "exponents": "uint8 E N K/32"}
+    narrow, wide = {"exponents": [120, 127, 113]}, {"exponents": [0, 254, 3]}
+    int4 = [
+        seed({"w": tensor}, sizes, w, op=op, scale_dtype=dtype, groupsize=groupsize)
+        for op in ("quantize_int4", "quantize_int4_mse")
+        for tensor, dtype, groupsize in [
+            ("float32 E K N", "float32", -1),
+            ("float32 K N", "float16", 64),
+            ("bfloat16 K N", "bfloat16", 32),
+        ]
+    ]
+    return [
+        *int4,
+        seed({"q": "int8 E K N"}, sizes, {"q": [-8, 7, 0]}, op="pack_int4"),
+        seed({"weight": "int8 E N/2 K"}, sizes, op="unpack_int4"),
+        seed(mxfp4, sizes, narrow, op="pack_mxfp4", round_small_groups=False),
+        seed(mxfp4, sizes, wide, op="pack_mxfp4", round_small_groups=True),
+        seed({"x": "bfloat16 E N K"}, sizes, op="swiglu_fp8", alpha=1.7, limit=7.0, up_offset=1.0),
+        seed({"x": "float16 N K"}, sizes, x, op="swiglu_fp8", groupsize=128),
+        seed({"x": "float32 N K"}, sizes, x, op="quantize_fp8", groupsize=128),
+        seed({"w": "float32 E N K"}, sizes, w, op="quantize_fp8_blocks"),
+    ]
+
+
+def calls() -> list[bytes]:
+    kinds = _gemm_calls, _moe_calls, _block_scaled_calls, _plain_calls, _quantizer_calls
+    return [call for kind in kinds for call in kind()]

@@ -32,6 +32,7 @@ import fuzz_calls
 import fuzz_checkpoints
 
 SAMPLES = Path(__file__).resolve().parents[2] / "tests" / "samples"
+CONFIG_FILES = "op_configs_v1.json", "op_configs_ranges_v1.json", "sweep_v1.json"
 CPU = _core.device_info(_core.CPU)
 CARDS = devices.descriptions("Card", {}) if _core.build_info()["cuda"] else []
 DEVICES = [CPU, *CARDS]
@@ -157,7 +158,7 @@ def pending_winners() -> list[bytes]:
 
 def read_log(data: bytes) -> None:
     path = saved(data)
-    for name in "op_configs_v1.json", "sweep_v1.json":
+    for name in CONFIG_FILES:
         use_results(str(SAMPLES / name), path)
     reader = log.Reader(path)
     records = list(reader.with_trials())
@@ -170,12 +171,11 @@ def read_log(data: bytes) -> None:
 
 def logs() -> list[bytes]:
     recorded = (SAMPLES / "exhaustive_h200.log.jsonl").read_bytes().splitlines(keepends=True)
-    names = "op_configs_v1.json.log.jsonl", "sweep_v1.json.log.jsonl"
     on_cpu = [
         log.Timing(cell=CELLS[0], device=CPU["name"], driver="", kernel_version="", config=it, us=1)
         for it, _ in _core.candidates(*CELLS[0], CPU)[:2]
     ]
-    whole = [(SAMPLES / name).read_bytes() for name in names]
+    whole = [Path(log.path_for(SAMPLES / name)).read_bytes() for name in CONFIG_FILES]
     return [*whole, b"".join(recorded[:3]), log.encode(on_cpu, CPU)]
 
 
@@ -227,13 +227,16 @@ def model_configs() -> list[bytes]:
     latent = dict.fromkeys(("kv_lora_rank", "q_lora_rank", "v_head_dim", "index_n_heads"), 64)
     latent |= dict.fromkeys(("qk_nope_head_dim", "qk_rope_head_dim", "index_head_dim"), 32)
     nested = {"model_type": "qwen2", "attention_bias": True, "text_config": dense}
-    return [json.dumps(it).encode() for it in (dense, dense | routed, dense | latent, nested)]
+    settings = {"quant_method": "awq", "group_size": 64, "modules_to_not_convert": ["o_proj"]}
+    quantized = dense | routed | {"quantization_config": settings}
+    configs = dense, dense | routed, dense | latent, nested, quantized
+    return [json.dumps(it).encode() for it in configs]
 
 
 TARGETS = {
     "config_text": Target(read_config_text, config_texts),
     "cell": Target(rank_cell, keys),
-    "op_configs": Target(read_op_configs, samples("op_configs_v1.json", "sweep_v1.json")),
+    "op_configs": Target(read_op_configs, samples(*CONFIG_FILES)),
     "pending": Target(read_pending, pending_winners),
     "log": Target(read_log, logs),
     "misses": Target(read_miss_list, samples("misses_v1.jsonl")),
@@ -241,6 +244,7 @@ TARGETS = {
     "sweep_entry": Target(read_sweep_entry, lambda: [b"M=64", b'a=[1,[2.5]] b="x" c=null d=true']),
     "model": Target(read_model, model_configs),
     "op_call": Target(fuzz_calls.call_op, fuzz_calls.calls),
+    "int4_shard": Target(fuzz_calls.cut_weight, fuzz_calls.cuts),
     "checkpoint": Target(fuzz_checkpoints.read_checkpoint, fuzz_checkpoints.checkpoints),
     "shard_header": Target(fuzz_checkpoints.read_header, fuzz_checkpoints.headers),
     "shard_index": Target(fuzz_checkpoints.read_index, fuzz_checkpoints.indexes),
