@@ -1,9 +1,12 @@
 """The fuzzer's targets keep working, on their seeds and on what is left of them when cut."""
 
+import json
 import runpy
 
 import pytest
 from command_line import ROOT
+
+from paddle_tune import _core
 
 TARGETS = runpy.run_path(str(ROOT / "tools" / "checks" / "fuzz_targets.py"))["TARGETS"]
 
@@ -25,3 +28,7 @@ def test_seeds_get_past_the_checks_to_the_code_behind_them(tmp_path, monkeypatch
     monkeypatch.chdir(tmp_path)
     read, seeds = TARGETS[name]
     assert [seed for seed in seeds() if not read(seed)] == []
+
+
+def test_every_op_has_a_seed():
+    assert {json.loads(seed)["op"] for seed in TARGETS["op_call"].seeds()} == set(_core.OPS)

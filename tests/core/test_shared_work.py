@@ -33,7 +33,8 @@ CALLS = {
 
 
 def test_every_op_without_a_config_is_here():
-    assert set(CALLS) == {name for name, op in _core.OPS.items() if not op.looks_up_configs}
+    plain = {name for name, op in _core.OPS.items() if not op.looks_up_configs}
+    assert plain == {*CALLS, "round_int4"}
 
 
 @pytest.mark.parametrize("op", CALLS)
@@ -44,6 +45,18 @@ def test_threads_that_share_a_stack_get_what_each_expert_gives(rng, op):
     expected = [np.stack(parts).tobytes() for parts in zip(*alone, strict=True)]
     with ThreadPoolExecutor(3) as pool:
         for outputs in pool.map(lambda _: on_host(op, *tensors, *attributes), range(6)):
+            assert [it.tobytes() for it in outputs] == expected
+
+
+def test_threads_that_round_a_weight_get_what_each_strip_gives(rng):
+    weight, scale = rng.integers(-128, 128, (8 * 32, K), np.int8), rng.random((2, 16 * 32), "f4")
+    strips = zip(np.split(weight, 32), np.split(scale, 32, axis=1), strict=True)
+    alone = zip(*(on_host("round_int4", it, own.copy()) for it, own in strips), strict=True)
+    expected = [
+        np.concatenate(it, axis).tobytes() for it, axis in zip(alone, (0, 1, 0), strict=True)
+    ]
+    with ThreadPoolExecutor(3) as pool:
+        for outputs in pool.map(lambda _: on_host("round_int4", weight, scale), range(6)):
             assert [it.tobytes() for it in outputs] == expected
 
 

@@ -86,6 +86,15 @@ def quantize(size: int) -> None:
     call("pack_mxfp4", codes=codes, exponents=exponents, round_small_groups=False)
 
 
+def round_and_multiply(size: int) -> None:
+    n, k = 8 * SIDE * size, 16 * SIDE
+    weight, scale = repeated(np.int8, n // 16, 8, k), repeated(np.float16, k // 128, n)
+    codes, tables, scale = call("round_int4", weight=weight.reshape(n // 2, k), scale=scale)
+    x = repeated(ml_dtypes.float8_e4m3fn, 16, k)
+    operands = {"x": x, "weight": codes, "tables": tables, "scale": scale}
+    call("fp8int4_rounded_gemm", **operands, out_dtype="bfloat16", config="")
+
+
 def moe(experts: int, tokens: int, side: int) -> None:
     """Its launches include swiglu_fp8's and the grouped GEMM's."""
     layer = {}
@@ -109,6 +118,7 @@ JOBS: dict[str, Callable[[int], object]] = {
     "read-layers": read_layers,
     "read-experts": lambda _: read_experts(WIDE, "model.layers.0.mlp", tp=2),
     "quantize": quantize,
+    "rounded": round_and_multiply,
     "moe-tokens": lambda size: moe(EXPERTS, TOKENS * size, SIDE),
     # Tiny experts, so that a cost of tokens times experts would show.
     "moe-experts": lambda size: moe(3 * EXPERTS * size, 16 * TOKENS * size, 32),

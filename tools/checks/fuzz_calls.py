@@ -119,6 +119,16 @@ def _gemm_calls() -> list[bytes]:
     return seeds
 
 
+def _rounded_calls() -> list[bytes]:
+    sizes, weight = {"R": 3, "N": 32, "K": 160}, {"weight": "int8 N/2 K"}
+    gemm = {"x": "float8_e4m3fn R K", "x_scale": "float32 R", "bias": "float16 N"}
+    gemm |= {"tables": "uint8 K/128 N 8", "scale": "float32 N"}
+    return [
+        seed(weight | {"scale": "float32 K/128 N"}, sizes, {"scale": _FLOATS}, op="round_int4"),
+        seed(weight | gemm, sizes, op="fp8int4_rounded_gemm"),
+    ]
+
+
 def _moe_calls() -> list[bytes]:
     tokens = {"x": "bfloat16 T H", "topk_ids": "int64 T top", "topk_weights": "float32 T top"}
     values = {"topk_ids": [0, 2, -1, 2, 3]}
@@ -189,5 +199,5 @@ def _quantizer_calls() -> list[bytes]:
 
 
 def calls() -> list[bytes]:
-    kinds = _gemm_calls, _moe_calls, _block_scaled_calls, _plain_calls, _quantizer_calls
-    return [call for kind in kinds for call in kind()]
+    four_bit = _gemm_calls() + _rounded_calls() + _moe_calls()
+    return four_bit + _block_scaled_calls() + _plain_calls() + _quantizer_calls()

@@ -49,6 +49,7 @@ CELLS = [
         _core.fp8_block_op("offsets", 8),
         _core.fp8int4_grouped_op("offsets", 128, experts=128),
         _core.fp8int4_grouped_op("masked", 32, zero_points=True, experts=8),
+        _core.fp8int4_rounded_op(),
         _core.fp8fp4_op(),
         _core.fp8fp4_op("offsets", 32),
         _core.fp8fp4_op("masked", 8),

@@ -2,7 +2,7 @@
 
 The file must be valid, no saved winner may be lost, and a rerun must tune only the rest. Every
 second tune adds to a file that is too large to be rewritten at each winner. The tunes
-take turns: MoE models in int4 and fp8, whose entries have ranges of M, and sizes in int4 and MXFP4.
+take turns: int4 and fp8 MoE models, whose entries have ranges of M, and sizes in each 4-bit format.
 """
 
 import argparse
@@ -64,6 +64,9 @@ KINDS = {
         {"quant_method": "fp8", "weight_block_size": [128, 128]},
     ),
     "int4": Kind(f"fp8int4 {SIZES}", with_experts(OP, "fp8int4_grouped", "fp8int4_grouped_masked")),
+    "rounded": Kind(
+        "fp8int4 --rounded --groupsize 128 --m-max 64 --n 32 --k 128", {"fp8int4_rounded.g128"}
+    ),
     "mxfp4": Kind(
         f"fp8int4 --mxfp4 {SIZES}",
         with_experts("fp8fp4", "fp8fp4_grouped", "fp8fp4_grouped_masked"),
