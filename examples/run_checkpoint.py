@@ -205,6 +205,8 @@ def positive(text: str) -> int:
 
 
 def run(options: argparse.Namespace) -> None:
+    if not options.folder.is_dir():
+        raise ValueError(f"{options.folder} is no folder; download the model, and give its folder")
     tokenizer = load_tokenizer(options.folder)
     if not (prompt := tokenizer.encode(options.prompt).ids):
         raise ValueError("the prompt is empty")

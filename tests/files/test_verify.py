@@ -206,7 +206,8 @@ def test_the_text_says_what_was_not_checked(tmp_path):
     path, model = tmp_path / "a.json", write_json(tmp_path / "config.json", TINY_MODEL)
     config_file.Writer(path).save(entries(cells()))
     out = run("verify", path, "--device", "cpu", "--model", model, "--m", 1, 2, "--no-run").out
-    assert "8 of the 8 cells checked; the model's other 140," in out
+    assert "has 8 of the 8 required cells" in out
+    assert "not required: 140 cells of the model at other M" in out
     assert ("no output was checked" in out, " passed:" in out) == (True, False)
     assert " passed:" in run("verify", path, "--device", "cpu").out
     out = run("verify", ROOT / "tests/samples/sweep_v1.json", "--device", "CARD_A").out

@@ -19,6 +19,7 @@ COMMAND = re.compile(
     r"^[ $]*(?:tools/in-venv )?(?:paddle-tune |python -m paddle_tune[. ])(.*)", re.M
 )
 CODE = re.compile(r"```py(?:thon)?\n(.*?)```", re.DOTALL)
+TORCH = re.compile(r"^(import torch|from paddle_tune\.torch)", re.M)
 LINES = sorted({line for page in PAGES for line in COMMAND.findall(page.read_text())})
 SYNOPSES = [line for line in LINES if "[" in line]
 EXAMPLES = [line for line in LINES if "[" not in line]
@@ -64,7 +65,7 @@ def workplace(tmp_path, monkeypatch):
         (tmp_path / name).mkdir()
         write_json(tmp_path / name / "config.json", TINY_MODEL | more)
     write_awq_model(tmp_path / "Qwen3-30B-A3B-AWQ")
-    for name in "h200.json", "l40s.json", "fleet.json":
+    for name in "h200.json", "l40s.json":
         shutil.copy(SAMPLE, name)
     shutil.copy(SAMPLE.with_name("exhaustive_h200.log.jsonl"), "hopper.log.jsonl")
     yield
@@ -113,12 +114,14 @@ def test_a_command_runs(workplace, line):
     "page", [page for page in PAGES if CODE.search(page.read_text())], ids=lambda page: page.name
 )
 def test_python_examples_run(workplace, page):
-    code = "\n".join(CODE.findall(page.read_text())).replace("/models/", "")
-    if re.search(r"import paddle\b|paddle_tune\.nn", code):
-        pytest.importorskip("paddle")
-    if re.search(r"import torch\b", code):
-        pytest.importorskip("torch")
-    exec(code, {"local_rank": "cpu"})
+    names = {"local_rank": "cpu"}
+    # torch is optional, so its examples come last.
+    for code in sorted(CODE.findall(page.read_text()), key=lambda code: bool(TORCH.search(code))):
+        if re.search(r"import paddle\b|paddle_tune\.nn", code):
+            pytest.importorskip("paddle")
+        if TORCH.search(code):
+            pytest.importorskip("torch")
+        exec(code.replace("/models/", ""), names)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -182,3 +182,9 @@ def test_what_it_cannot_run_is_refused(tmp_path, rng, command, capsys, config, w
     with pytest.raises(SystemExit, match="2"):
         command(tmp_path, *words)
     assert message in capsys.readouterr().err
+
+
+def test_a_hub_name_is_refused_with_the_remedy(command, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        command("Qwen/Qwen3-8B")
+    assert "download the model" in capsys.readouterr().err

@@ -101,13 +101,12 @@ def _lines(verdict: Verdict, path: str, passed: bool) -> list[str]:
         lines.append(f"{it.device}: {entries}, {it.usable} usable, {it.outputs_checked} run")
         if it.required:
             covered = it.required - len(it.missing)
-            has = f"{covered} of the model's {it.required} cells"
+            lines.append(
+                f"  has {covered} of the {it.required} required cells ({', '.join(it.ops)})"
+            )
             if it.not_required:
-                has = (
-                    f"{covered} of the {it.required} cells checked; the model's other "
-                    f"{it.not_required}, at the rungs left out, were not"
-                )
-            lines.append(f"  has {has} ({', '.join(it.ops)})")
+                others = counted(it.not_required, "cell")
+                lines.append(f"  not required: {others} of the model at other M")
     lines += first_few([f"warning: {remark.message}" for remark in verdict.warnings])
     lines += first_few([f"problem: {remark.message}" for remark in verdict.problems])
     if any(it.missing for it in verdict.devices):
