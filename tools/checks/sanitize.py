@@ -4,7 +4,8 @@
   thread    the tests with threads under ThreadSanitizer
   fuzz      fuzz.py, guided by the core's coverage too; needs clang++
 
-With CUDA 13's nvcc on the PATH, `fuzz` covers the GPU families' host code. It needs no GPU.
+With CUDA 13's nvcc on the PATH, `fuzz` covers the GPU families' host code. It needs no GPU,
+and PADDLE_TUNE_CUDA=OFF leaves that out.
 Other arguments replace those of pytest, or go to tools/checks/fuzz.py.
 """
 
@@ -52,7 +53,7 @@ MODES = {
         "fuzzer-no-link,address,undefined -fno-sanitize=vptr,function",
         ("tools/checks/fuzz.py",),
         (),
-        cuda="AUTO",
+        cuda=os.getenv("PADDLE_TUNE_CUDA", "AUTO"),
     ),
 }
 
