@@ -66,9 +66,10 @@ def read_experts(
             raise InputError(f"ep={ep} does not divide its {total} experts; give a divisor")
     count = total // ep
     first = rank // tp * count
+    # All are found before the stacks are allocated, since one stray name can inflate the count.
+    experts = [projections(expert) for expert in range(first, first + count)]
     gate_up, down = _Stack(count), _Stack(count)
-    for expert in range(first, first + count):
-        matrices = projections(expert)
+    for matrices in experts:
         *inputs, output = matrices
         with naming(output.name):
             down_share = row_parallel(output, tp, rank % tp)

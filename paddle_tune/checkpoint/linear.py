@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from numbers import Integral
 
 from paddle_tune.checkpoint.folder import Checkpoint, naming, opened
 from paddle_tune.checkpoint.layouts import Matrix
@@ -36,12 +37,11 @@ def read_linear(
     check_split(split)
     check_rank("rank", rank, tp=tp)
     copies = [1] * len(names) if replicas is None else list(replicas)
-    allowed = [it for it in range(1, tp + 1) if tp % it == 0 and (split == "n" or it == 1)]
-    if len(copies) != len(names) or any(it not in allowed for it in copies):
-        raise InputError(
-            f"replicas is {excerpt(replicas)}; give each name one of {allowed}, "
-            f'with tp={tp} and split="{split}"'
-        )
+    most = tp if split == "n" else 1
+    divide = all(isinstance(it, Integral) and it > 0 and most % it == 0 for it in copies)
+    if len(copies) != len(names) or not divide:
+        allowed = f"a divisor of tp={tp}" if split == "n" else '1 with split="k"'
+        raise InputError(f"replicas is {excerpt(replicas)}; give each name {allowed}")
     with naming(*names):
         source = opened(checkpoint)
     parts = []

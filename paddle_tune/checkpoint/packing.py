@@ -74,8 +74,9 @@ def check_rank(name: str, rank: int, **sizes: int) -> None:
 
 def share(side: str, size: int, parts: int, index: int, name: str = "tp") -> slice:
     """An equal part of N or K, which our ops need in whole atoms."""
-    if size % (parts * ATOM):
-        working = [it for it in range(1, parts) if size % (it * ATOM) == 0]
+    if size % ATOM or size // ATOM % parts:
+        fewer = range(1, min(parts, size // ATOM + 1))
+        working = [it for it in fewer if size % (it * ATOM) == 0]
         if not working:
             raise InputError(f"{side}={size} is not a multiple of {ATOM}")
         raise InputError(

@@ -155,11 +155,13 @@ def test_experts_that_do_not_stack(tmp_path, rng):
 
     narrow = layers(stored.modelopt, rng, {f"{MLP}.experts.2.down_proj": (H, 64)})[0]
     smoothing = {f"{MLP}.experts.1.down_proj.pre_quant_scale": np.ones(WIDTH, np.float16)}
+    stray = {f"{MLP}.experts.999999999.up_proj.weight": np.ones((16, 16), np.uint8)}
     for changed, arguments, cause in [
         (tensors, {"ep": 3}, "mlp: ep=3 does not divide its 4 experts"),
         (tensors, {"prefix": "model.layers.0.mlp"}, "no quantised experts"),
         (tensors, {"tp": 2, "ep": 2, "rank": 4}, "rank is 4"),
         (without("experts.1."), {}, "experts.1.gate_proj: .*no such layer"),
+        (tensors | stray, {}, "experts.4.gate_proj: .*no such layer"),
         (without("experts.3."), {}, "hold 3 experts, but num_experts is 4"),
         (tensors | narrow, {}, r"experts.2.down_proj: it is int4 \[128,64\]"),
         (tensors | smoothing, {}, "experts.1.down_proj: its pre_quant_scale"),

@@ -190,6 +190,8 @@ def test_what_cannot_be_taken_names_the_layer(tmp_path, rng, writer, tensors, ch
     [
         ({"tp": 8, "split": "k"}, "q_proj: a rank's share of 48 channels .* cuts"),
         ({"tp": 16}, "q_proj: tp=16 does not cut N=128 into multiples of 16; tp=8 does"),
+        ({"tp": 10**30}, "does not cut N=128 into multiples of 16; tp=8 does"),
+        ({"tp": np.int64(2**60)}, "does not cut N=128 into multiples of 16; tp=8 does"),
         ({"name": A[:-1]}, f"no such layer; did you mean '{A}'"),
         ({"name": []}, "name is"),
         ({"tp": 2, "rank": 2}, "rank is 2"),
@@ -197,6 +199,8 @@ def test_what_cannot_be_taken_names_the_layer(tmp_path, rng, writer, tensors, ch
         ({"tp": 0}, "tp must be"),
         ({"split": "K"}, "split is 'K'"),
         ({"tp": 4, "replicas": [3]}, "replicas is"),
+        ({"tp": 4, "replicas": [0]}, "replicas is"),
+        ({"tp": 4, "replicas": [2], "split": "k"}, "replicas is"),
         ({"checkpoint": "nonesuch"}, "q_proj: there is no checkpoint at nonesuch"),
     ],
 )
@@ -269,6 +273,7 @@ def test_a_bad_shard_is_refused():
     weight = np.zeros((16, 64), np.int8)
     for arguments, cause in [
         ((weight, "n", 4, 0), "parts=4 does not cut N=32"),
+        ((weight, "k", 10**30, 0), "does not cut K=64 into multiples of 16; parts=4 does"),
         ((weight, "k", 2, 2), "index is 2"),
         ((weight, 1, 2, 0), "split is 1"),
         ((weight[:4], "k", 2, 0), r"\[4, 64\]"),

@@ -41,7 +41,7 @@ def _check_operands(it: Weights, expert: Any = ()) -> None:
     assert it.bias is None or it.bias[expert].shape == (it.n,)
 
 
-def read_folder() -> int:
+def read_folder(ranks: Any = 2, ep: Any = 1) -> int:
     """Reads it in every way, and gives the number of those that were not refused."""
     try:
         checkpoint, count = Checkpoint(FOLDER), 0
@@ -50,13 +50,13 @@ def read_folder() -> int:
     with suppress(InputError):
         checkpoint.variant(LAYER, 64)
         assert all(min(size) >= 0 for size in checkpoint.sizes().values())
-    for tp, split in (1, "n"), (2, "n"), (2, "k"):
+    for tp, rank, split in (1, 0, "n"), (ranks, 1, "n"), (ranks, 1, "k"):
         with suppress(InputError):
-            _check_operands(read_linear(checkpoint, LAYER, tp=tp, rank=tp - 1, split=split))
+            _check_operands(read_linear(checkpoint, LAYER, tp=tp, rank=rank, split=split))
             count += 1
-    for tp in 1, 2:
+    for tp, rank in (1, 0), (ranks, 1):
         with suppress(InputError):
-            experts = read_experts(checkpoint, MLP, tp=tp, rank=tp - 1)
+            experts = read_experts(checkpoint, MLP, tp=tp, ep=ep, rank=rank)
             for weights in experts.gate_up, experts.down:
                 _check_operands(weights, -1)
             count += 1
@@ -73,7 +73,7 @@ def read_checkpoint(data: bytes) -> int:
         if name.isascii():  # The library writes only valid text.
             tensors |= {f"{MLP}.experts.{owner}{name}": array for owner in owners}
     _write(described.fields.get("config"), {"model.safetensors": save(tensors)})
-    return read_folder()
+    return read_folder(described.fields.get("tp"), described.fields.get("ep"))
 
 
 def _compressed(**weights: Any) -> dict[str, Any]:
@@ -123,7 +123,7 @@ def _layouts() -> list[tuple[dict[str, Any], dict[str, str]]]:
 def checkpoints() -> list[bytes]:
     sizes, model = {"E": 2, "N": 128, "K": 128}, {"num_experts": 1, "swiglu_limit": 7}
     return [
-        seed(tensors, sizes, config=model | {"quantization_config": settings})
+        seed(tensors, sizes, config=model | {"quantization_config": settings}, tp=2, ep=1)
         for settings, tensors in _layouts()
     ]
 
