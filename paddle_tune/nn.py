@@ -1,5 +1,6 @@
 """Paddle layers over the ops."""
 
+import inspect
 import weakref
 from functools import partial
 from typing import Any, ClassVar
@@ -9,13 +10,12 @@ import numpy as np
 from paddle_tune import ops
 from paddle_tune.checkpoint.tensors import Array
 from paddle_tune.frontend.layers import LinearLayer, MoeLayer, PackedLayer
-from paddle_tune.frontend.layers.state import Slot, check_stored, checked_array
+from paddle_tune.frontend.layers.state import MARKS, Slot, check_stored, checked_array
 from paddle_tune.ops._paddle import Tensor, paddle
 from paddle_tune.ops._shared import shared
 
 __all__ = ["W4A8Linear", "W4A8MoE"]
 
-_GUARDED = ("layout_version", "settings")
 _BITS = {"bfloat16": np.int16, "float8_e4m3fn": np.int8}
 
 
@@ -23,6 +23,7 @@ class _PaddleLayer(PackedLayer, paddle.nn.Layer):  # type: ignore[misc]
     _library = paddle
     _ops: ClassVar[Any] = ops
     _shared = shared
+    _loads_bits = True
 
     def _register(self, name: str, array: Array | None, *, stored: bool = True) -> None:
         self.register_buffer(name, None if array is None else _tensor(array), persistable=stored)
@@ -31,6 +32,10 @@ class _PaddleLayer(PackedLayer, paddle.nn.Layer):  # type: ignore[misc]
     @staticmethod
     def _array(tensor: Tensor) -> Array:
         return np.asarray(tensor.numpy())
+
+    @staticmethod
+    def _is_zero(tensor: Tensor) -> bool:
+        return not tensor.astype("bool").any()
 
     @staticmethod
     def _cast(tensor: Tensor, dtype: str) -> Tensor:
@@ -43,18 +48,31 @@ class _PaddleLayer(PackedLayer, paddle.nn.Layer):  # type: ignore[misc]
             self._guard()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__({"_blank": [], "_awaited": []} | state)
         self._guard()
 
+    def _state_dict_impl(
+        self,
+        destination: Any = None,
+        include_sublayers: bool = True,
+        structured_name_prefix: str = "",
+        *rest: Any,
+        **keywords: Any,
+    ) -> Any:
+        prefix = structured_name_prefix
+        if paddle.in_dynamic_mode() and (loading := _arguments_of_running_load()):
+            state = loading["state_dict"]
+            if not loading["use_structured_name"]:
+                own = self._stored_tensors().items()
+                state = {prefix + name: state.get(tensor.name) for name, tensor in own}
+            self._before_load(state, prefix)
+            self._guard()  # A tensor that was assigned has no guard yet.
+        return super()._state_dict_impl(destination, include_sublayers, prefix, *rest, **keywords)
+
     def _guard(self) -> None:
-        # A parent's set_state_dict calls no method of a sublayer, only each tensor's set_value.
-        for name, tensor in self.named_buffers():
-            if name in _GUARDED:
-                tensor.set_value = partial(
-                    check_stored, name, self._state_version(), self._settings
-                )
-            elif shared.dtype_of(tensor) in _BITS or name.endswith("zero_points"):
-                tensor.set_value = partial(_set_checked, name, weakref.ref(tensor))
+        for name, tensor in self._buffers.items():
+            if tensor is not None:
+                tensor.set_value = partial(_set_value, weakref.ref(self), name, weakref.ref(tensor))
 
 
 class W4A8Linear(LinearLayer, _PaddleLayer):
@@ -84,7 +102,7 @@ class W4A8Linear(LinearLayer, _PaddleLayer):
             sizes = {name: state[name] for name in ("in_features", "out_features", "groupsize")}
             buffers = state["_buffers"]
             self._settings = self._checked(**sizes, bias=buffers["bias"] is not None)
-            for name in *_GUARDED, *self._slots():
+            for name in *MARKS, *self._slots():
                 buffers.setdefault(name, None)
         super().__setstate__(state)
 
@@ -105,8 +123,30 @@ def _tensor(array: Array) -> Tensor:
     return paddle.to_tensor(array.view(_BITS[dtype])).view(dtype)
 
 
-def _set_checked(name: str, target: Any, value: Any) -> None:
-    """`paddle.load` gives float8 as int8, which Paddle's own set_value refuses."""
-    tensor = target()
-    slot = Slot(list(tensor.shape), shared.dtype_of(tensor))
-    paddle.Tensor.set_value(tensor, _tensor(checked_array(name, np.asarray(value), slot)))
+def _arguments_of_running_load() -> dict[str, Any] | None:
+    """Those of the `set_state_dict` that is listing the calling layer's tensors, if one is.
+
+    Paddle has no hook for loading. A parent lists its sublayers' tensors, skips those that do not
+    fit, and shows the state dict to none of them, so only its frame tells what was skipped.
+    """
+    frame = inspect.currentframe()
+    frame = frame and frame.f_back
+    while frame and frame.f_code.co_name == "_state_dict_impl":
+        frame = frame.f_back
+    is_load = frame and frame.f_code is inspect.unwrap(paddle.nn.Layer.set_state_dict).__code__
+    return dict(frame.f_locals) if frame and is_load else None
+
+
+def _set_value(owner: Any, name: str, target: Any, value: Any) -> None:
+    layer, tensor = owner(), target()
+    dtype = shared.dtype_of(tensor)
+    if layer is not None and name in MARKS:
+        check_stored(name, layer._state_version(), layer._settings, value)
+    elif dtype in _BITS or name.endswith("zero_points"):
+        # paddle.load gives float8 as int8, which Paddle's own set_value refuses.
+        array = checked_array(name, np.asarray(value), Slot(list(tensor.shape), dtype))
+        paddle.Tensor.set_value(tensor, _tensor(array))
+    else:
+        paddle.Tensor.set_value(tensor, value)
+    if layer is not None:
+        layer._mark_filled(name)

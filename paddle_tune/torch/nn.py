@@ -8,7 +8,7 @@ import torch
 
 from paddle_tune.checkpoint.tensors import Array
 from paddle_tune.frontend.layers import LinearLayer, MoeLayer, PackedLayer
-from paddle_tune.frontend.layers.state import check_stored, checked_array
+from paddle_tune.frontend.layers.state import as_dtype
 from paddle_tune.torch import ops
 from paddle_tune.torch._kernels import DTYPES
 from paddle_tune.torch._shared import shared
@@ -22,6 +22,7 @@ class _TorchLayer(PackedLayer, torch.nn.Module):  # type: ignore[misc]
     _library: ClassVar[Any] = torch
     _ops: ClassVar[Any] = ops
     _shared = shared
+    _loads_bits = False
 
     def _register(self, name: str, array: Array | None, *, stored: bool = True) -> None:
         self.register_buffer(name, None if array is None else _tensor(array), persistent=stored)
@@ -31,6 +32,10 @@ class _TorchLayer(PackedLayer, torch.nn.Module):  # type: ignore[misc]
         dtype = shared.dtype_of(tensor)
         bits = tensor.detach().view(DTYPES[_BITS.get(dtype, dtype)])
         return np.asarray(bits.to("cpu", copy=True).numpy())
+
+    @staticmethod
+    def _is_zero(tensor: torch.Tensor) -> bool:
+        return bool(tensor.is_meta or not tensor.any())
 
     @staticmethod
     def _cast(tensor: torch.Tensor, dtype: str) -> torch.Tensor:
@@ -48,23 +53,18 @@ class _TorchLayer(PackedLayer, torch.nn.Module):  # type: ignore[misc]
         return self
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        """Checks everything first, since torch would cast whatever has the right shape."""
-        for name in "layout_version", "settings":
-            if prefix + name in state_dict:
-                stored = self._as_array(state_dict[prefix + name])
-                check_stored(name, self._state_version(), self._settings, stored)
-                state_dict[prefix + name] = _tensor_of(state_dict[prefix + name])
-        for name, slot in self._slots().items():
-            key = prefix + name
-            if slot and isinstance(state_dict.get(key), np.ndarray):
-                state_dict[key] = _tensor(checked_array(key, state_dict[key], slot))
-            elif slot and key in state_dict:
-                dtype = shared.dtype_of(shared.checked.tensor(key, state_dict[key]))
-                if dtype != slot.dtype:
-                    raise ValueError(f"{key} is {dtype}, but must be {slot.dtype}; do not cast it")
+        self._before_load(state_dict, prefix)
+        given = {
+            name: it for name, it in self._stored_tensors().items() if prefix + name in state_dict
+        }
+        for name, ours in given.items():
+            if isinstance(value := state_dict[prefix + name], np.ndarray):
+                state_dict[prefix + name] = _tensor(as_dtype(value, shared.dtype_of(ours)))
         before = self.layout_version
         super()._load_from_state_dict(state_dict, prefix, *rest)
         self._follow_new_buffers(before)
+        for name in given:
+            self._mark_filled(name)
 
     def _follow_new_buffers(self, old_version: torch.Tensor) -> None:
         """`to_empty` and `assign=True` give no values to buffers that a state dict lacks."""
@@ -111,7 +111,3 @@ def _tensor(array: Array) -> torch.Tensor:
     dtype = array.dtype.name
     bits = np.ascontiguousarray(array).view(_BITS.get(dtype, dtype))
     return torch.tensor(bits).view(DTYPES[dtype])
-
-
-def _tensor_of(value: Array | torch.Tensor) -> torch.Tensor:
-    return _tensor(value) if isinstance(value, np.ndarray) else value

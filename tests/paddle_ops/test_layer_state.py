@@ -135,3 +135,19 @@ def test_translated_and_saved_for_any_count_of_tokens(rng, tmp_path, kind):
     for tokens in 0, 1, 7:
         inputs = inputs_for(rng, kind, tokens)
         assert same_bits(loaded(*inputs), layer(*inputs))
+
+
+@pytest.mark.parametrize("method", ["set_state_dict", "set_dict", "load_dict"])
+def test_a_load_by_the_tensors_own_names_is_checked(rng, method):
+    layer, state = linear(groupsize=64), filled(rng, "linear").state_dict()
+    state = {getattr(layer, name).name: it for name, it in state.items()}
+    with pytest.raises(ValueError, match="scale has shape"):
+        getattr(layer, method)(state, use_structured_name=False)
+
+
+@pytest.mark.filterwarnings("ignore:Skip loading")
+def test_set_value_gives_what_a_load_left_out(rng):
+    source, layer, inputs = filled(rng, "linear"), KINDS["linear"](), inputs_for(rng, "linear")
+    layer.set_state_dict({"weight": source.weight, "scale": source.scale})
+    layer.bias.set_value(source.bias)
+    assert same_bits(layer(*inputs), source(*inputs))

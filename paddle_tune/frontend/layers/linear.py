@@ -52,19 +52,7 @@ class LinearLayer(PackedLayer):
         pre_quant_scale: bool = False,
         hadamard_block_size: int = 0,
     ) -> None:
-        settings = self._checked(
-            in_features=in_features,
-            out_features=out_features,
-            groupsize=groupsize,
-            bias=bias,
-            weight_format=weight_format,
-            zero_points=zero_points,
-            scale_dtype=scale_dtype,
-            static_x_scale=static_x_scale,
-            pre_quant_scale=pre_quant_scale,
-            hadamard_block_size=hadamard_block_size,
-        )
-        super().__init__(settings)
+        super().__init__(locals())
 
     @classmethod
     def from_checkpoint(
@@ -111,6 +99,7 @@ class LinearLayer(PackedLayer):
         self.groupsize: int = self._settings["groupsize"]
 
     def forward(self, x: Any) -> Any:
+        self._check_loaded()
         library, ops = self._library, self._ops
         x_fp8, x_scale = self._quantized(x)
         out_dtype = "float16" if x.dtype == library.float16 else "bfloat16"
@@ -182,8 +171,13 @@ class LinearLayer(PackedLayer):
         version = state.entry(stored, "layout_version")
         if state.check_version(version, state.PLAIN_VERSION, state.VERSION) == state.VERSION:
             return super()._settings_in(stored)
-        k = state.entry(stored, "weight").shape[-1]
-        *groups, n = state.entry(stored, "scale").shape
+        weight, scale = state.entry(stored, "weight"), state.entry(stored, "scale")
+        if weight.ndim != 2 or scale.ndim not in (1, 2):
+            raise ValueError(
+                f"weight is {list(weight.shape)} and scale {list(scale.shape)}, "
+                "but they must be [N/2,K], and [N] or [groups,N]"
+            )
+        k, (*groups, n) = weight.shape[1], scale.shape
         # Groupsizes that give one count of groups give one result, as each covers all of K.
         groupsize = next((it for it in INT4_GROUPSIZES if [-(-k // it)] == groups), -1)
         return {

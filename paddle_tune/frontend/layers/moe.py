@@ -50,21 +50,7 @@ class MoeLayer(PackedLayer):
         pre_quant_scale: bool = False,
         hadamard_block_size: int = 0,
     ) -> None:
-        settings = self._checked(
-            num_experts=num_experts,
-            hidden_size=hidden_size,
-            intermediate_size=intermediate_size,
-            weight_format=weight_format,
-            groupsize=groupsize,
-            zero_points=zero_points,
-            scale_dtype=scale_dtype,
-            bias=bias,
-            activation=activation,
-            first_expert=first_expert,
-            pre_quant_scale=pre_quant_scale,
-            hadamard_block_size=hadamard_block_size,
-        )
-        super().__init__(settings)
+        super().__init__(locals())
 
     @classmethod
     def from_checkpoint(
@@ -116,6 +102,7 @@ class MoeLayer(PackedLayer):
         return cls._of(arguments | form, arrays)
 
     def forward(self, x: Any, topk_ids: Any, topk_weights: Any) -> Any:
+        self._check_loaded()
         settings, is_wide = self._settings, x.dtype == self._library.float32
         if settings["first_expert"]:
             topk_ids = topk_ids - settings["first_expert"]

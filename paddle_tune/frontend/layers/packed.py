@@ -17,11 +17,12 @@ _Layer = TypeVar("_Layer", bound="PackedLayer")
 class PackedLayer:
     """Comes before the framework's layer class among the bases."""
 
-    # What a framework supplies. Its loader calls `state.check_stored` before it loads anything.
+    # What a framework supplies. Its loader calls `_before_load`, and then `_mark_filled`.
 
     _library: ClassVar[Any]  # Such as paddle.
     _ops: ClassVar[Any]  # The module of its public ops,
     _shared: ClassVar[Ops[Any]]  # and what they are made from.
+    _loads_bits: ClassVar[bool]  # Whether its own files give float8 back as an int8 tensor.
 
     def _register(self, name: str, array: Array | None, *, stored: bool = True) -> None:
         """Makes a buffer on the current device. The array may hold ml_dtypes."""
@@ -30,6 +31,10 @@ class PackedLayer:
     @staticmethod
     def _array(tensor: Any) -> Array:
         """A tensor's values, or for bfloat16 and float8 its bits as uint16 and int8."""
+        raise NotImplementedError
+
+    @staticmethod
+    def _is_zero(tensor: Any) -> bool:
         raise NotImplementedError
 
     @staticmethod
@@ -61,15 +66,22 @@ class PackedLayer:
 
     # The rest is shared.
 
-    def __init__(self, settings: Settings, arrays: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self, arguments: Mapping[str, Any], arrays: Mapping[str, Any] | None = None
+    ) -> None:
+        """`arguments` may hold more than the constructor's, as its `locals()` do."""
+        settings = self._checked(**{it: arguments[it] for it in self._ARGUMENTS & arguments.keys()})
         super().__init__()
         self._settings = settings
-        # These come first, so that a layer refuses a state dict before it loads any of it.
+        self._blank = [] if arrays else [name for name, slot in self._slots().items() if slot]
+        self._awaited: list[str] = []  # Left out by a load, though the layer needs them.
         self._register("layout_version", np.array([self._state_version()], np.int32))
         is_plain = self._state_version() == state.PLAIN_VERSION
         self._register("settings", None if is_plain else state.encode(settings))
         for name, slot in self._slots().items():
             if slot is None:
+                if arrays is not None and arrays.get(name) is not None:
+                    raise ValueError(f"the state dict has {name}, which its settings rule out")
                 array = None
             elif arrays is not None:
                 array = state.checked_array(name, state.entry(arrays, name), slot)
@@ -86,7 +98,7 @@ class PackedLayer:
     def _of(cls: type[_Layer], arguments: Settings, arrays: Mapping[str, Any]) -> _Layer:
         """Unlike the constructor, it allocates nothing that would be replaced."""
         layer = cls.__new__(cls)
-        PackedLayer.__init__(layer, cls._checked(**arguments), arrays)
+        PackedLayer.__init__(layer, arguments, arrays)
         return layer
 
     @classmethod
@@ -97,12 +109,78 @@ class PackedLayer:
 
     def state_arrays(self) -> dict[str, Array]:
         """The state dict as NumPy arrays, where bfloat16 and float8 are those of ml_dtypes."""
-        names = "layout_version", "settings", *self._slots()
-        tensors = {name: tensor for name in names if (tensor := getattr(self, name)) is not None}
+        self._check_loaded()
         return {
             name: state.as_dtype(self._array(tensor), self._shared.dtype_of(tensor))
-            for name, tensor in tensors.items()
+            for name, tensor in self._stored_tensors().items()
         }
+
+    def _stored_tensors(self) -> dict[str, Any]:
+        names = *state.MARKS, *self._slots()
+        return {name: tensor for name in names if (tensor := getattr(self, name)) is not None}
+
+    def _before_load(self, state_dict: Mapping[str, Any], prefix: str) -> None:
+        """Refuses what does not fit, which a framework would skip or cast.
+
+        What is missing may yet come in another shard, so only a call refuses that.
+        """
+        ours, names = self._stored_tensors(), (*state.MARKS, *self._slots())
+        given = {it: value for it in names if (value := state_dict.get(prefix + it)) is not None}
+        for name, value in given.items():
+            if name in state.MARKS:
+                stored = self._as_array(value)
+                state.check_stored(name, self._state_version(), self._settings, stored)
+            elif name in ours:
+                self._check_fit(prefix + name, value, ours[name])
+            else:
+                raise ValueError(
+                    f"the state dict has {prefix}{name}, but this layer has none; {state.REMAKE}"
+                )
+        needed = [name for name in ours if name not in state.MARKS]
+        if not self._awaited and any(name in given for name in needed):
+            self._awaited += [name for name in needed if name not in given]
+        elif not self._awaited:
+            scale = next(name for name in needed if name.endswith("scale"))
+            if scale in self._blank and self._is_zero(ours[scale]):  # It was not written in place.
+                self._awaited += [name for name in needed if name in self._blank]
+        if "layout_version" in given and "settings" in ours.keys() - {*given, *self._awaited}:
+            self._awaited.append("settings")
+
+    def _check_fit(self, key: str, value: Any, ours: Any) -> None:
+        dtype_of = self._shared.dtype_of
+        wanted = Slot(list(ours.shape), dtype_of(ours))
+        if isinstance(value, np.ndarray):
+            dtype = state.as_dtype(value, wanted.dtype).dtype.name
+        else:
+            dtype = dtype_of(self._shared.checked.tensor(key, value))
+            if self._loads_bits and (dtype, wanted.dtype) == ("int8", "float8_e4m3fn"):
+                dtype = wanted.dtype
+        if dtype != wanted.dtype:
+            state.refuse_integer_zero_points(key, dtype)
+            raise ValueError(f"{key} is {dtype}, but must be {wanted.dtype}; do not cast it")
+        if list(value.shape) != wanted.shape:
+            raise ValueError(
+                f"{key} has shape {list(value.shape)}, but must be {wanted.shape}; it was saved "
+                f"with other sizes or another groupsize, so {state.REMAKE}"
+            )
+
+    def _mark_filled(self, name: str) -> None:
+        for names in self._blank, self._awaited:
+            if name in names:
+                names.remove(name)
+
+    def _check_loaded(self) -> None:
+        if self._awaited:
+            raise ValueError(
+                f"this {type(self).__name__} was loaded from a state dict that lacks its "
+                f"{', '.join(self._awaited)}; check the keys' prefix and the layer's arguments, "
+                "and load or assign the rest"
+            )
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if "_awaited" in vars(self):
+            self._mark_filled(name)
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={value}" for name, value in self._settings.items())

@@ -20,8 +20,10 @@ from paddle_tune.errors import InputError, excerpt
 
 Settings: TypeAlias = dict[str, Any]
 PLAIN_VERSION, VERSION = 1, 2
+MARKS = ("layout_version", "settings")  # The entries that are no operands.
+REMAKE = "make the layer with from_state_dict"
 SCALE_DTYPES = ("float16", "bfloat16", "float32")
-_SETTINGS_BYTES = 512  # Fixed, since Paddle skips a tensor of another size with only a warning.
+_SETTINGS_BYTES = 512  # Fixed, since the frameworks load only a tensor of the same size.
 _BITS = {"bfloat16": "uint16", "float8_e4m3fn": "int8"}  # As Paddle gives them to NumPy.
 _MXFP4_ROW = 64  # Values of K that a row of table offsets covers.
 
@@ -95,11 +97,13 @@ def decode(stored: Array) -> Settings:
 
 
 def check_version(stored: Array, *readable: int) -> int:
+    if stored.size != 1:
+        raise ValueError("the state dict's layout_version is damaged; save the layer again")
     version = int(stored.item())
     if version in readable:
         return version
     if version in (PLAIN_VERSION, VERSION):
-        remedy = "it was saved with other arguments, so make the layer with from_state_dict"
+        remedy = f"it was saved with other arguments, so {REMAKE}"
     else:
         remedy = "upgrade paddle_tune, or convert the original model again"
     raise ValueError(
@@ -121,7 +125,7 @@ def _check_settings(theirs: Settings, ours: Settings) -> None:
         if theirs.get(name) != ours.get(name):
             raise ValueError(
                 f"the state dict has {name}={excerpt(theirs.get(name))}, but this layer has "
-                f"{excerpt(ours.get(name))}; make the layer with from_state_dict"
+                f"{excerpt(ours.get(name))}; {REMAKE}"
             )
 
 
@@ -140,13 +144,17 @@ def as_dtype(array: Array, dtype: str) -> Array:
     return array.view(wanted) if is_bits else array
 
 
-def checked_array(name: str, array: Array, slot: Slot) -> Array:
-    array = as_dtype(array, slot.dtype)
-    if name.endswith("zero_points") and array.dtype.kind in "iu":
+def refuse_integer_zero_points(name: str, dtype: str) -> None:
+    if name.endswith("zero_points") and "int" in dtype:
         raise TypeError(
-            f"{name} is {array.dtype.name}, but must be a float offset like scale; for weights "
+            f"{name} is {dtype}, but must be a float offset like scale; for weights "
             "(q - z) * scale store -z * scale, or (8 - z) * scale if z runs from 0 to 15"
         )
+
+
+def checked_array(name: str, array: Array, slot: Slot) -> Array:
+    array = as_dtype(array, slot.dtype)
+    refuse_integer_zero_points(name, array.dtype.name)
     if Slot(list(array.shape), array.dtype.name) != slot:
         raise ValueError(
             f"{name} is {array.dtype.name} {list(array.shape)}, "
