@@ -41,7 +41,7 @@ def call_op(data: bytes) -> bool:
     fields, tensors = described
     if not (op := _core.OPS.get(str(fields.get("op")))):
         return False
-    given = _DEFAULTS | fields | dict(fields["sizes"]) | tensors
+    given = _DEFAULTS | fields | fields["sizes"] | tensors
     arguments = [given.get(name) for name, *_ in op.arguments]
     if op.tuned:
         arguments[-1] = ""

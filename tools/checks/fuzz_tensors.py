@@ -45,6 +45,7 @@ def parse(data: bytes) -> Described | None:
     rng = np.random.default_rng(0)
     try:
         fields = json.loads(data)
+        fields["sizes"] = dict(fields["sizes"])
         with np.errstate(all="ignore"):
             tensors = {
                 name: _tensor(text, fields["sizes"], fields["values"].get(name), rng)
