@@ -32,7 +32,7 @@ import fuzz_calls
 import fuzz_checkpoints
 
 SAMPLES = Path(__file__).resolve().parents[2] / "tests" / "samples"
-CONFIG_FILES = "op_configs_v1.json", "op_configs_ranges_v1.json", "sweep_v1.json"
+CONFIG_FILES = sorted(it.name.removesuffix(".log.jsonl") for it in SAMPLES.glob("*.json.log.jsonl"))
 CPU = _core.device_info(_core.CPU)
 CARDS = devices.descriptions("Card", {}) if _core.build_info()["cuda"] else []
 DEVICES = [CPU, *CARDS]
