@@ -3,11 +3,11 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Literal
 
 import numpy as np
 
-from paddle_tune.checkpoint.folder import Checkpoint, naming, opened
+from paddle_tune.checkpoint.activation import activation_of
+from paddle_tune.checkpoint.folder import Checkpoint, naming, opened, suggestion
 from paddle_tune.checkpoint.layouts import Matrix
 from paddle_tune.checkpoint.layouts.floats import StackedMxfp4
 from paddle_tune.checkpoint.linear import GATE_AND_UP, column_parallel, row_parallel
@@ -26,7 +26,6 @@ _PROJECTIONS = (
 _STACKS = (("gate_up_proj", "down_proj"), ("mlp1_weight", "mlp2_weight"))
 _ARRAYS = ("weight", "scale", "zero_points", "bias", "x_scale", "pre_quant_scale")
 _COUNT_KEYS = ("num_experts", "n_routed_experts", "moe_num_experts", "num_local_experts")
-_GPT_OSS_LIMIT = 7.0
 
 # The number of experts, and what gives each one's projections.
 _Found = tuple[int, Callable[[int], list[Matrix]]]
@@ -41,7 +40,8 @@ class Experts:
     first: int
     count: int
     total: int
-    activation: Literal["swiglu", "swigluoai"]  # The latter is gpt-oss's, with its 1.702 and u + 1.
+    activation: str  # "swiglu", gpt-oss's "swigluoai" with its u + 1, or one that `moe` lacks.
+    swiglu_alpha: float  # It multiplies gate inside the sigmoid.
     swiglu_limit: float | None  # Gate is clamped from above, and up from both sides.
 
 
@@ -80,14 +80,9 @@ def read_experts(
                 parts += column_parallel(matrix, tp, rank % tp, down_share.k if tp > 1 else 0)
         with naming(*dict.fromkeys(matrix.name for matrix in matrices)):
             gate_up.add(_checked(fuse(parts), down_share))
-    is_gpt_oss = isinstance(output, StackedMxfp4)
     with naming(prefix):
-        limit = source.config.get("swiglu_limit", _GPT_OSS_LIMIT if is_gpt_oss else 0.0)
-        if not limit >= 0:
-            raise source.config.bad("swiglu_limit", "above 0, or 0 for none")
-        is_gpt_oss |= source.config.values.get("hidden_act") == "swigluoai"
-    activation: Literal["swiglu", "swigluoai"] = "swigluoai" if is_gpt_oss else "swiglu"
-    return Experts(gate_up.whole(), down.whole(), first, count, total, activation, limit or None)
+        activation = activation_of(source.config, prefix, isinstance(output, StackedMxfp4))
+    return Experts(gate_up.whole(), down.whole(), first, count, total, *activation)
 
 
 def _find(source: Checkpoint, prefix: str) -> _Found:
@@ -100,7 +95,9 @@ def _find(source: Checkpoint, prefix: str) -> _Found:
                 return _stacked(source, gate_up, down)
             if root.endswith(".experts") and gate_up in source.layers:
                 source.matrix(gate_up)  # Says why it is of no use.
-    raise InputError(f"{source.folder} holds no quantised experts under this prefix")
+    others = {it.partition(".experts.")[0] for it in source.layers if ".experts." in it}
+    hint = suggestion(prefix, others - {prefix.removesuffix(".experts")})
+    raise InputError(f"{source.folder} holds no quantised experts under this prefix{hint}")
 
 
 def _numbered(source: Checkpoint, root: str, names: tuple[str, ...]) -> _Found:

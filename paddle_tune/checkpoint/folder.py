@@ -1,7 +1,7 @@
 """A checkpoint's folder: its settings, and which layers its tensors hold."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from difflib import get_close_matches
 from functools import cached_property
@@ -69,8 +69,7 @@ class Checkpoint:
 
     def matrix(self, layer: str) -> Matrix:
         if layer not in self.layers:
-            close = get_close_matches(layer, self._names_like(layer), n=1)
-            hint = f"; did you mean {excerpt(close[0], 200)}?" if close else ""
+            hint = suggestion(layer, self._names_like(layer))
             raise InputError(f"{self.folder} holds no such layer{hint}")
         if self._is_unquantized(layer):
             dtype = self.tensors.header(self.layers[layer]).dtype
@@ -117,6 +116,11 @@ class Checkpoint:
 
 def opened(checkpoint: Checkpoint | StrPath) -> Checkpoint:
     return checkpoint if isinstance(checkpoint, Checkpoint) else Checkpoint(checkpoint)
+
+
+def suggestion(name: str, names: Iterable[str]) -> str:
+    close = get_close_matches(name, names, n=1)
+    return f"; did you mean {excerpt(close[0], 200)}?" if close else ""
 
 
 @contextmanager

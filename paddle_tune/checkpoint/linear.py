@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from numbers import Integral
+from typing import Any
+
+import numpy as np
 
 from paddle_tune.checkpoint.folder import Checkpoint, naming, opened
 from paddle_tune.checkpoint.layouts import Matrix
@@ -31,12 +34,12 @@ def read_linear(
     says for each name how many neighbouring ranks hold the same share of N, as they do of
     K and V when tp exceeds the key-value heads.
     """
-    names = [name] if isinstance(name, str) else list(name)
+    names = [name] if isinstance(name, str) else _in_order(name)
     if not names or not all(isinstance(it, str) for it in names):
         raise InputError(f"name is {excerpt(name)}; give a layer's name, or a list of them")
     check_split(split)
     check_rank("rank", rank, tp=tp)
-    copies = [1] * len(names) if replicas is None else list(replicas)
+    copies: list[int] = [1] * len(names) if replicas is None else _in_order(replicas)
     most = tp if split == "n" else 1
     divide = all(isinstance(it, Integral) and it > 0 and most % it == 0 for it in copies)
     if len(copies) != len(names) or not divide:
@@ -56,6 +59,11 @@ def read_linear(
                 parts.append(row_parallel(matrix, tp, rank))
     with naming(*names):
         return fuse(parts)
+
+
+def _in_order(given: Sequence[Any]) -> list[Any]:
+    """Empty for what has no order, such as a set, whose layers would be fused in any."""
+    return list(given) if isinstance(given, Sequence | np.ndarray) else []
 
 
 def column_parallel(matrix: Matrix, tp: int, rank: int, k_share: int = 0) -> list[Weights]:

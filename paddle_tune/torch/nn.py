@@ -41,6 +41,10 @@ class _TorchLayer(PackedLayer, torch.nn.Module):  # type: ignore[misc]
     def _cast(tensor: torch.Tensor, dtype: str) -> torch.Tensor:
         return tensor.to(DTYPES[dtype])
 
+    def _rotated(self, x: torch.Tensor) -> Any:
+        with torch.autocast(x.device.type, enabled=False):  # The sums can overflow float16.
+            return super()._rotated(x)
+
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         def move(tensor: torch.Tensor) -> torch.Tensor:
             """Module.to(dtype) would cast the scales and fp8 weights too."""

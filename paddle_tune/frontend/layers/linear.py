@@ -71,6 +71,8 @@ class LinearLayer(PackedLayer):
 
         x gets a scale for each token, unless `static_x_scale` asks for the checkpoint's one.
         """
+        cls._shared.checked.flag("static_x_scale", static_x_scale)
+        cls._shared.checked.flag("round_small_groups", round_small_groups)
         weights = read_linear(folder, name, tp=tp, rank=rank, split=split, replicas=replicas)
         with naming(*[name] if isinstance(name, str) else name):
             if weights.variant.format == "fp8_block":
@@ -78,7 +80,7 @@ class LinearLayer(PackedLayer):
             if static_x_scale and weights.x_scale is None:
                 raise InputError("it stores no activation scale; leave out static_x_scale")
             arrays = state.packed_arrays(weights, round_small_groups)
-        if weights.x_scale is not None:
+        if static_x_scale and weights.x_scale is not None:
             arrays["x_scale"] = weights.x_scale.reshape(1)
         if weights.pre_quant_scale is not None:
             arrays["pre_quant_scale"] = weights.pre_quant_scale.astype("float32")
@@ -132,7 +134,7 @@ class LinearLayer(PackedLayer):
 
     def _widened(self, x: Any) -> Any:
         """The framework's arithmetic would broadcast a wrong x, where our ops refuse it."""
-        self._check_floating(x)
+        self._check_floating("x", x)
         k = self.in_features
         if len(x.shape) == 0 or x.shape[-1] not in (k, -1):
             raise ValueError(f"x has shape {list(x.shape)}, but must be [..., K] with K={k}")

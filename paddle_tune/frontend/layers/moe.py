@@ -8,7 +8,7 @@ import numpy as np
 from paddle_tune import _core
 from paddle_tune.checkpoint import Checkpoint, read_experts
 from paddle_tune.checkpoint.folder import naming
-from paddle_tune.errors import InputError
+from paddle_tune.errors import InputError, excerpt
 from paddle_tune.frontend.layers import state
 from paddle_tune.frontend.layers.packed import PackedLayer, check_rotation
 from paddle_tune.frontend.layers.state import Settings, Slot
@@ -17,7 +17,8 @@ from paddle_tune.store.files import StrPath
 
 _Layer = TypeVar("_Layer", bound="MoeLayer")
 _SIZES = ("num_experts", "hidden_size", "intermediate_size")
-_GPT_OSS = Swiglu(alpha=1.702, up_offset=1.0)
+_UP_OFFSETS = {"swiglu": 0.0, "swigluoai": 1.0}
+_MOST_CHOICES = 64  # Of a token, as in `ops.moe`.
 _DEFAULTS: Settings = {
     "weight_format": "int4",
     "groupsize": -1,
@@ -67,7 +68,13 @@ class MoeLayer(PackedLayer):
 
         It takes the whole model's expert ids, and the ranks' results add up to the layer's.
         """
+        cls._shared.checked.flag("round_small_groups", round_small_groups)
         experts = read_experts(folder, prefix, tp=tp, ep=ep, rank=rank)
+        if experts.activation not in _UP_OFFSETS:
+            raise InputError(
+                f"layer {prefix}: its activation is {excerpt(experts.activation)}, and W4A8MoE "
+                "computes only SwiGLU; give what read_experts reads to the grouped GEMMs"
+            )
         gemms = {"gate_up": experts.gate_up, "down": experts.down}
         has_bias = any(it.bias is not None for it in gemms.values())
         has_smoothing = any(it.pre_quant_scale is not None for it in gemms.values())
@@ -88,13 +95,13 @@ class MoeLayer(PackedLayer):
                 factor = 1 if weights.pre_quant_scale is None else weights.pre_quant_scale
                 own["pre_quant_scale"] = np.full((experts.count, weights.k), factor, np.float32)
             arrays |= {f"{gemm}_{name}": array for name, array in own.items()}
-        activation = _GPT_OSS if experts.activation == "swigluoai" else PLAIN_SWIGLU
+        limit, up_offset = experts.swiglu_limit or math.inf, _UP_OFFSETS[experts.activation]
         arguments = {
             "num_experts": experts.count,
             "hidden_size": experts.down.n,
             "intermediate_size": experts.down.k,
             "bias": has_bias,
-            "activation": activation._replace(limit=experts.swiglu_limit or math.inf),
+            "activation": Swiglu(experts.swiglu_alpha, limit, up_offset),
             "first_expert": experts.first,
             "pre_quant_scale": has_smoothing,
             "hadamard_block_size": experts.down.hadamard_block_size,
@@ -103,6 +110,7 @@ class MoeLayer(PackedLayer):
 
     def forward(self, x: Any, topk_ids: Any, topk_weights: Any) -> Any:
         self._check_loaded()
+        self._check_kinds(x, topk_ids, topk_weights)
         settings, is_wide = self._settings, x.dtype == self._library.float32
         if settings["first_expert"]:
             topk_ids = topk_ids - settings["first_expert"]
@@ -161,17 +169,24 @@ class MoeLayer(PackedLayer):
         terms = ops.gather_rows(rows, places) * weights.unsqueeze(-1)
         return self._cast(terms.reshape([-1, top_k, x.shape[1]]).sum(1), dtype)
 
+    def _check_kinds(self, x: Any, topk_ids: Any, topk_weights: Any) -> None:
+        """The framework's arithmetic would take more kinds than `ops.moe` does."""
+        self._check_floating("x", x)
+        self._check_floating("topk_weights", topk_weights)
+        dtype = self._shared.checked.tensor("topk_ids", topk_ids).dtype
+        if dtype not in (self._library.int32, self._library.int64):
+            raise TypeError(f"topk_ids must be int32 or int64, not {dtype}")
+
     def _checked_tokens(self, x: Any, topk_ids: Any, topk_weights: Any) -> str:
-        """What `ops.moe` would refuse. Gives the dtype of x."""
+        """Refuses the shapes that `ops.moe` would. Gives the dtype of x."""
         library, hidden = self._library, self._settings["hidden_size"]
-        if topk_ids.dtype not in (library.int32, library.int64):
-            raise TypeError(f"topk_ids must be int32 or int64, not {topk_ids.dtype}")
         if len(x.shape) != 2 or x.shape[1] != hidden:
             raise ValueError(f"x has shape {list(x.shape)}, but must be [T, H] with H={hidden}")
         for name, it in ("topk_ids", topk_ids), ("topk_weights", topk_weights):
             if len(it.shape) != 2 or _differ(it.shape, [x.shape[0], topk_ids.shape[1]]):
                 raise ValueError(f"{name} has shape {list(it.shape)}, but must be [T, top_k]")
-        self._check_floating(x)
+        if not 1 <= (top_k := topk_ids.shape[1]) <= _MOST_CHOICES:
+            raise ValueError(f"top_k is {top_k}, but must be from 1 to {_MOST_CHOICES}")
         if x.dtype == library.float32:
             return "float32"
         return "float16" if x.dtype == library.float16 else "bfloat16"
@@ -213,6 +228,12 @@ class MoeLayer(PackedLayer):
             settings[name] = checked.flag(name, given.pop(name))
         activation = zip(Swiglu._fields, checked_activation(given.pop("activation")), strict=True)
         settings["activation"] = tuple(checked.host_float(*it) for it in activation)
+        alpha, limit, up_offset = settings["activation"]
+        if not (math.isfinite(alpha) and limit > 0 and math.isfinite(up_offset)):
+            raise ValueError(
+                f"activation is {Swiglu(alpha, limit, up_offset)}, but alpha and up_offset must "
+                "be finite, and limit above 0, or infinite for none"
+            )
         settings |= cls._checked_format(("int4", "mxfp4", "fp8_block"), **given)
 
         count, hidden, intermediate = (settings[name] for name in _SIZES)

@@ -223,10 +223,10 @@ class PackedLayer:
             "hadamard_block_size": size,
         }
 
-    def _check_floating(self, x: Any) -> None:
-        library = self._library
-        if x.dtype not in (library.float16, library.bfloat16, library.float32):
-            raise TypeError(f"x must be float16, bfloat16 or float32, not {x.dtype}")
+    def _check_floating(self, name: str, tensor: Any) -> None:
+        library, dtype = self._library, self._shared.checked.tensor(name, tensor).dtype
+        if dtype not in (library.float16, library.bfloat16, library.float32):
+            raise TypeError(f"{name} must be float16, bfloat16 or float32, not {dtype}")
 
     def _rotated(self, x: Any) -> Any:
         """float32 x, with each run of `hadamard_block_size` values multiplied by that matrix."""
