@@ -18,6 +18,7 @@ from installing.environment import CheckFailed, Environment, require
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 PADDLES = ("3.3.1", "3.3.0")
+TORCH = "2.13.0"
 
 
 @dataclass
@@ -45,6 +46,14 @@ def from_wheel(user: Environment, source: Source) -> None:
     jobs.tune(user)
     user.install(f"paddlepaddle=={wheel_contents.paddle_version(wheel)}")
     jobs.call_an_op(user)
+
+
+def with_torch(user: Environment, source: Source) -> None:
+    """The wheel's PyTorch ops run with no Paddle."""
+    user.install(f"{source.built_wheel(user)}[torch]", f"torch=={TORCH}")
+    jobs.import_is_refused(user, "install paddlepaddle")
+    jobs.tune(user)
+    jobs.call_an_op(user, "torch")
 
 
 def under_another_paddle(user: Environment, source: Source) -> None:
@@ -94,6 +103,7 @@ def without_isolation(user: Environment, source: Source) -> None:
 
 CASES: dict[str, Callable[[Environment, Source], None]] = {
     "wheel": from_wheel,
+    "torch": with_torch,
     "other-paddle": under_another_paddle,
     "sdist": from_sdist,
     "git": from_git,

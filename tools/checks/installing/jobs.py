@@ -5,17 +5,28 @@ import json
 from installing.environment import Environment, require
 
 _CONFIGS = "fastdeploy_op_configs.json"
-_CALL_AN_OP = """
-import json, numpy as np, paddle, paddle_tune
+_FRONT_ENDS = {
+    "paddle": """
+import paddle
 from paddle_tune import ops
+def tensor(array, dtype): return paddle.to_tensor(array, "float32").astype(dtype)
+""",
+    "torch": """
+import torch
+from paddle_tune.torch import ops
+def tensor(array, dtype): return torch.tensor(array).to(getattr(torch, dtype))
+""",
+}
+_CALL_AN_OP = """
+import json, numpy as np, paddle_tune
 
 # Small whole numbers, which fp8 and int4 hold exactly; a 7 in each column makes its scale 1.
 rng = np.random.default_rng(0)
 x, weight = rng.integers(-7, 8, (16, 512)), rng.integers(-7, 8, (512, 256))
 weight[0] = 7
-packed, scale = ops.quantize_int4(paddle.to_tensor(weight, "float32"))
-out = ops.fp8int4_gemm(paddle.to_tensor(x, "float32").astype("float8_e4m3fn"), packed, scale)
-error = np.linalg.norm(out.astype("float32").numpy() - x @ weight) / np.linalg.norm(x @ weight)
+packed, scale = ops.quantize_int4(tensor(weight, "float32"))
+out = ops.fp8int4_gemm(tensor(x, "float8_e4m3fn"), packed, scale)
+error = np.linalg.norm(out.float().numpy() - x @ weight) / np.linalg.norm(x @ weight)
 print(json.dumps(paddle_tune.stats() | {"error": error, "package": paddle_tune.__file__}))
 """
 _OUTPUT_ROUNDING = 3e-3
@@ -27,9 +38,10 @@ def tune(user: Environment) -> None:
     user.run("paddle-tune", "verify", _CONFIGS)
 
 
-def call_an_op(user: Environment) -> None:
-    """After `tune`: a Paddle op takes its config from the tuned file, and its product is right."""
-    output = user.run("python", "-c", _CALL_AN_OP, FLAGS_fastdeploy_op_configs=_CONFIGS)
+def call_an_op(user: Environment, front_end: str = "paddle") -> None:
+    """After `tune`: an op takes its config from the tuned file, and its product is right."""
+    program = _FRONT_ENDS[front_end] + _CALL_AN_OP
+    output = user.run("python", "-c", program, FLAGS_fastdeploy_op_configs=_CONFIGS)
     result = json.loads(output.splitlines()[-1])
     require(result["package"].startswith(str(user.folder)), f"another copy ran: {result}")
     require((result["hits"], result["misses"]) == (1, 0), f"the op counted no hit: {result}")
