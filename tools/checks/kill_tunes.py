@@ -114,7 +114,8 @@ class Tune:
         expect(process.returncode == 0, f"the tune failed: {errors.decode()[-500:]}")
 
     def await_first_write(self, process: subprocess.Popen[bytes]) -> None:
-        while not self.log.exists() and process.poll() is None:
+        """The log is there, and empty, all the while that the worker starts."""
+        while not (self.log.exists() and self.log.stat().st_size) and process.poll() is None:
             time.sleep(0.001)
 
     def in_file(self) -> dict[str, str]:
