@@ -18,7 +18,11 @@ def copies_of(weights: Int4Weights) -> list[tuple[torch.Tensor, ...]]:
     channel_scale = weights.scale.float().amax(1) / LARGEST_GROUP_SCALE
     group_scale = (weights.scale / channel_scale[:, None]).to(timing.FP8)
     packed = two_to_a_byte(weights.codes() & 15)
-    shuffled = list(map(torch.ops.mslk.preshuffle_i4, packed, group_scale))
+    # It shuffles on the default stream, whichever is current.
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.default_stream()):
+        shuffled = list(map(torch.ops.mslk.preshuffle_i4, packed, group_scale))
+    torch.cuda.synchronize()
     packed, group_scale = map(torch.stack, zip(*shuffled, strict=True))
     return timing.copies_of(packed, channel_scale, group_scale)
 
