@@ -96,7 +96,7 @@ def usable_configs(op, n, k, kernel, launches=("",), **choices):
 
 @functools.cache
 def four_bit_configs(op, n, k, launches=FOUR_BIT_LAUNCHES):
-    tokens, channels = [8, *range(16, 257, 16)], [64, 128, 192, 256]
+    tokens, channels = range(8, 257, 8), [64, 128, 192, 256]
     tiles = {"tile_n": channels, "groups_n": [1, 2, 3, 4]}
     configs = usable_configs(op, n, k, "mma", tile_n=[32, 64, 128], tile_m=tokens)
     if "grouped" not in op:
@@ -118,7 +118,7 @@ def four_bit_configs(op, n, k, launches=FOUR_BIT_LAUNCHES):
         groups_k=[1, 2],
         tile_adaptive=[1],
     )
-    assert adaptive or _core.device_info(0)["compute_capability"] != 90
+    assert adaptive or "rounded" in op or _core.device_info(0)["compute_capability"] != 90
     assert len(configs + adaptive) >= 5
     return configs + adaptive
 

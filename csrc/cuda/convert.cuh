@@ -4,7 +4,7 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
-#include "cuda/pair_layout.h"
+#include "core/dtype.h"
 #include "cuda/ptx.cuh"
 
 namespace paddle_tune::cuda {
@@ -41,16 +41,6 @@ __device__ __forceinline__ uint32_t split_in_two(float value, DType dtype) {
 __device__ __forceinline__ float2 load_shared_pair(uint32_t array, int index, DType dtype) {
   if (dtype == DType::kFloat32) return load_shared_float2(array + index * 4);
   return unpack_pair(load_shared(array + index * 2), dtype);
-}
-
-// The same with no branch, which would keep a main loop's other work from moving past it.
-__device__ __forceinline__ float2 load_shared_pair(uint32_t array, int index,
-                                                   const PairLayout& as) {
-  const uint32_t first = load_shared(array + index * as.element_bytes);
-  const uint32_t second = load_shared(array + as.second_word + index * as.element_bytes);
-  const float2 pair = {__uint_as_float(pick_bytes(first, 0, as.first_bytes)),
-                       __uint_as_float(pick_bytes(second, 0, as.second_bytes))};
-  return as.is_float16 ? unpack_pair(first, DType::kFloat16) : pair;
 }
 
 __device__ __forceinline__ float2 load_global_pair(const void* array, int64_t index, DType dtype) {

@@ -5,7 +5,7 @@
 
 #include <array>
 #include <map>
-#include <utility>
+#include <tuple>
 #include <vector>
 
 #include "core/build_info.h"
@@ -40,8 +40,8 @@ CUtensorMapDataType type_of_size(int bytes) {
 
 // The driver's own handle, with which a launch skips the runtime's look-ups and locks.
 CUfunction prepared(const void* kernel, bool takes_shared_memory, const DeviceInfo& device) {
-  thread_local std::map<std::pair<const void*, int>, CUfunction> functions;
-  CUfunction& function = functions[{kernel, device.index}];
+  thread_local std::map<std::tuple<const void*, bool, int>, CUfunction> functions;
+  CUfunction& function = functions[{kernel, takes_shared_memory, device.index}];
   if (function) return function;
   check_is_built_for(device);
   if (takes_shared_memory) {

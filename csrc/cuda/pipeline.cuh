@@ -10,9 +10,15 @@ namespace paddle_tune::cuda {
 
 class Pipeline {
  public:
+  // Who says in its own CTA that a warp is done with a stage. Either is correct, but where threads
+  // fill a stage, and not only TMA, racecheck follows only the second.
+  enum class Arrivals { kOneLane, kEveryLane };
+
   // `barriers` has room for two a stage. `sharers` is a power of two.
-  __device__ Pipeline(uint32_t barriers, int stages, int sharers)
-      : barriers_(barriers),
+  __device__ Pipeline(uint32_t barriers, int stages, int sharers,
+                      Arrivals arrivals = Arrivals::kOneLane)
+      : lanes_(arrivals == Arrivals::kOneLane ? 1 : kWarpSize),
+        barriers_(barriers),
         stages_(stages),
         sharers_(sharers),
         lane_(lane_index()),
@@ -24,7 +30,7 @@ class Pipeline {
 #pragma unroll 1
     for (int stage = warp; stage < stages_; stage += warps) {
       init_barrier(full(stage), producer_arrivals);
-      init_barrier(empty(stage), consumer_warps * sharers_);
+      init_barrier(empty(stage), consumer_warps * (lanes_ + sharers_ - 1));
     }
   }
 
@@ -53,7 +59,7 @@ class Pipeline {
   __device__ void wait_until_empty() const { wait(empty(stage_), parity_ ^ 1); }
   __device__ void wait_until_full() const { wait(full(stage_), parity_); }
 
-  // By every lane of a consumer warp. Lane 0 tells this CTA, and the next lanes its sharers.
+  // By every lane of a consumer warp. Lanes from 1 on tell this CTA's sharers, one each.
   __device__ void release(int stage) const {
     release(stage, lane_, sharer_empty_ + stage * 2 * kBarrierBytes);
   }
@@ -76,10 +82,11 @@ class Pipeline {
 
   __device__ void release(int stage, int lane, uint32_t sharer_empty) const {
     __syncwarp();
-    arrive_if(lane == 0, empty(stage));
+    arrive_if(lane < lanes_, empty(stage));
     arrive_in_cluster_if(lane > 0 && lane < sharers_, sharer_empty);
   }
 
+  int lanes_;  // That arrive in this CTA.
   uint32_t barriers_;
   int stages_, sharers_, lane_;
   uint32_t sharer_empty_;

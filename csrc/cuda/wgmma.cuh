@@ -13,11 +13,12 @@ constexpr int kWgmmaK = 32;
 constexpr int kSwizzleBytes = 128;  // The row of every operand tile that wgmma reads.
 
 // Describes a tile of 128-byte rows that TMA swizzled. The tile starts on a multiple of 1024 bytes;
-// `address` may be up to 96 bytes into its first row.
-__device__ __forceinline__ uint64_t describe_tile(uint32_t address) {
-  constexpr uint64_t kEightRowStride = uint64_t{8 * kSwizzleBytes / 16} << 32;
+// `address` may be up to 96 bytes into its first row. Each eight rows start `pitch` rows after the
+// last eight.
+__device__ __forceinline__ uint64_t describe_tile(uint32_t address, int pitch = 8) {
+  const uint64_t stride = static_cast<uint64_t>(pitch * kSwizzleBytes / 16) << 32;
   constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
-  return (address & 0x3ffff) >> 4 | kEightRowStride | kSwizzle128;
+  return (address & 0x3ffff) >> 4 | stride | kSwizzle128;
 }
 
 // Describes a tile of one repeated value: it needs neither strides nor a swizzle.
@@ -25,9 +26,14 @@ __device__ __forceinline__ uint64_t describe_constant_tile(uint32_t address) {
   return (address & 0x3ffff) >> 4;
 }
 
-// Descriptors count units of 16 bytes. Only the low word changes; saying so saves the carry.
+// Descriptors count units of 16 bytes. Only the low word changes; saying so saves the carry, which
+// the compiler would bring back if this were C++.
 __device__ __forceinline__ uint64_t advance_tile_by_units(uint64_t descriptor, uint32_t units) {
-  return (descriptor & 0xffffffff00000000) | (static_cast<uint32_t>(descriptor) + units);
+  asm("{ .reg .b32 low, high; mov.b64 {low, high}, %0; add.u32 low, low, %1;"
+      "  mov.b64 %0, {low, high}; }"
+      : "+l"(descriptor)
+      : "r"(units));
+  return descriptor;
 }
 
 __device__ __forceinline__ uint64_t advance_tile(uint64_t descriptor, uint32_t bytes) {

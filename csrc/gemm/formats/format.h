@@ -11,10 +11,10 @@ enum class Format : int {
   kRoundedInt4,     // See rounded_int4.h.
 };
 
-// The scales that a format's decode applies, if `k` is not 0. Such a format also has
-// write_constants.
+// The scales that a format's decode applies, if `k` is not 0.
 struct DecodeScales {
-  int k = 0, bytes = 0;  // Each channel has `bytes` of them for every `k` values of K.
+  int k = 0, bytes = 0;    // Each channel has `bytes` of them for every `k` values of K.
+  int constant_bytes = 0;  // Of shared memory, which the format's write_constants fills.
 };
 
 constexpr int weight_bits(Format format) {

@@ -13,8 +13,10 @@ namespace paddle_tune::gemm::mixed_input {
 struct Int4 {
   static constexpr float kDivisor = kDecodedScale;  // A decoded weight is the true one over this.
   static constexpr bool kNeedsPromotion = true;     // Whether its wgmma truncates sums.
+  static constexpr bool kPromotesOften = true;      // Else it always runs with fast_accum.
   static constexpr bool kTakesGroupScales = true, kHasAdaptiveTiles = true;
   static constexpr bool kMulticasts = true;  // Whether CTAs along M can share its loads.
+  static constexpr int kDecodeClocks = 18;   // What a wgmma's decode adds to a main loop.
   static constexpr DecodeScales kDecodeScales = {};
 
   static constexpr bool has_tile(const Tile&) { return true; }
@@ -51,6 +53,10 @@ struct Int4 {
                                      mma_tile * cuda::kWarpgroupWarps * S::kStripBytes +
                                      k / kUnitK * kUnitBytes);
     }
+
+    // What the decode needs from shared memory once load() has landed. A main loop calls it early.
+    template <class Stage>
+    __device__ void prepare(const Stage&) {}
 
     template <class Stage>
     __device__ void decode(const Stage&, int step, uint32_t (&a)[4]) const {

@@ -27,6 +27,7 @@ struct Int8Weights {
   static constexpr float kDivisor = kDType == DType::kFloat16 ? 1 : 256;
   static constexpr bool kNeedsPromotion = false;  // 16-bit wgmma sums in float32.
   static constexpr bool kTakesGroupScales = false, kHasAdaptiveTiles = false, kMulticasts = false;
+  static constexpr int kDecodeClocks = 18;
   static constexpr DecodeScales kDecodeScales = {};
 
   static constexpr bool has_tile(const Tile& tile) {
@@ -101,6 +102,9 @@ struct Int8RowMajor : Int8Weights<kDType> {
     }
 
     template <class Stage>
+    __device__ void prepare(const Stage&) {}
+
+    template <class Stage>
     __device__ void decode(const Stage& stage, int step, uint32_t (&a)[4]) const {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
@@ -149,6 +153,9 @@ struct Int8Transposed : Int8Weights<kDType> {
             (stage.lane_weights ^ within) + (mma_tile * cuda::kWgmmaRows + channel) * kRowBytes);
       }
     }
+
+    template <class Stage>
+    __device__ void prepare(const Stage&) {}
 
     template <class Stage>
     __device__ void decode(const Stage& stage, int step, uint32_t (&a)[4]) const {

@@ -10,14 +10,17 @@ namespace paddle_tune::gemm::mixed_input {
 struct Mxfp4 : Int4 {
   static constexpr float kDivisor = 1;
   static constexpr bool kTakesGroupScales = false;
-  static constexpr DecodeScales kDecodeScales = {kUnitK, 2};
+  static constexpr int kDecodeClocks = 26;
+  static constexpr DecodeScales kDecodeScales = {kUnitK, 2, 4 * cuda::kWarpSize};
 
-  // The tables take registers that the fullest tiles do not have.
-  static constexpr bool has_tile(const Tile& tile) {
+  // What the sums leave to the decode.
+  static constexpr int spare_registers(const Tile& tile) {
     const int sums = tile.sums_per_thread();
-    if (!tile.is_narrow() && tile.tokens % 16) return false;
-    return tile.consumer_registers() - (tile.holds_two_sets_of_sums() ? 2 * sums : 3 * sums / 2) >=
-           40;
+    return tile.consumer_registers() - (tile.holds_two_sets_of_sums() ? 2 * sums : 3 * sums / 2);
+  }
+
+  static constexpr bool has_tile(const Tile& tile) {
+    return (tile.is_narrow() || tile.tokens % 16 == 0) && spare_registers(tile) >= 32;
   }
 
   __device__ static void write_constants(uint32_t constants) {
@@ -30,7 +33,11 @@ struct Mxfp4 : Int4 {
 
   template <class S>
   struct Unit : Int4::Unit<S> {
+    // Beside a wide wgmma, a decode has no time to wait for its tables.
+    static constexpr bool kPrepares =
+        !S::kNarrow && S::kTile.holds_two_sets_of_sums() && spare_registers(S::kTile) >= 40;
     uint32_t table_offsets;  // The even channel's two steps, then the odd one's.
+    float2 tables[4];
 
     template <class Stage>
     __device__ void load(const Stage& stage, int mma_tile, int k) {
@@ -40,20 +47,34 @@ struct Mxfp4 : Int4 {
     }
 
     template <class Stage>
+    __device__ void prepare(const Stage& stage) {
+#pragma unroll
+      for (int i = 0; i < (kPrepares ? 4 : 0); ++i) tables[i] = load_table(stage, i);
+    }
+
+    template <class Stage>
     __device__ void decode(const Stage& stage, int step, uint32_t (&a)[4]) const {
       constexpr uint32_t kSigns = 0x80808080;
 #pragma unroll
       for (int odd = 0; odd < 2; ++odd) {
-        const uint32_t offset = __byte_perm(table_offsets, 0, 0x4440 + 2 * odd + step);
-        const float2 table = cuda::load_shared_float2(stage.constants + offset);
+        const float2 table = kPrepares ? tables[2 * odd + step] : load_table(stage, 2 * odd + step);
 #pragma unroll
         for (int atom = 0; atom < 2; ++atom) {
           const uint32_t word = this->words[2 * step + atom];
-          a[2 * atom + odd] = cuda::pick_bytes(__float_as_uint(table.x), __float_as_uint(table.y),
-                                               (word & 0x77777777) >> 16 * odd) |
-                              (word << 4 * odd & kSigns);
+          uint32_t selector = word & 0x77777777;
+          // A narrow tile is short of logic operations, and so multiplies in place of a shift.
+          if (odd) selector = S::kNarrow ? __umulhi(selector, stage.two_to_the_16) : selector >> 16;
+          a[2 * atom + odd] =
+              cuda::pick_bytes(__float_as_uint(table.x), __float_as_uint(table.y), selector) |
+              (word << 4 * odd & kSigns);
         }
       }
+    }
+
+    template <class Stage>
+    __device__ float2 load_table(const Stage& stage, int index) const {
+      return cuda::load_shared_float2(stage.constants +
+                                      __byte_perm(table_offsets, 0, 0x4440 + index));
     }
   };
 };

@@ -17,7 +17,7 @@ class WorkQueue {
     count_ = warp;
     if (count_ >= kQueuedWork) return;
     cuda::init_barrier(full(), 1);
-    cuda::init_barrier(empty(), reading_warps);
+    cuda::init_barrier(empty(), reading_warps * cuda::kWarpSize);
   }
 
   __device__ void push(const Work& work) {
@@ -66,9 +66,9 @@ class WorkQueue {
     return work;
   }
 
+  // Every lane arrives for itself, which is an order that racecheck can follow.
   __device__ void release() {
-    __syncwarp();
-    cuda::arrive_if(cuda::lane_index() == 0, empty());
+    cuda::arrive(empty());
     ++count_;
   }
 

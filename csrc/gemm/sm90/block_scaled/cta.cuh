@@ -31,7 +31,9 @@ struct Cta : cuda::ClusterPlace {
       : ClusterPlace(params.cluster), p(params), shared(shared_base) {}
 
   __device__ cuda::Barriers barriers() const { return {shared + p.shared.barriers}; }
-  __device__ cuda::Pipeline pipeline() const { return {barriers().ring, p.stages, sharers()}; }
+  __device__ cuda::Pipeline pipeline() const {
+    return {barriers().ring, p.stages, sharers(), cuda::Pipeline::Arrivals::kEveryLane};
+  }
 
   __device__ uint32_t x(int stage) const { return shared + stage * kStageBytes; }
   __device__ uint32_t weights(int stage) const { return x(stage) + kTokens * kBlock; }

@@ -32,10 +32,11 @@ struct SplitK {
     for (int chunk = 0; chunk < kChunks; ++chunk) {
       const uint32_t address = first + within * kChunkBytes;
       if (owner == place.rank_k) {
-        cuda::store_shared(address, cuda::chunk_of(sums, chunk));
+        cuda::store_shared(address, swap_pairs(cuda::chunk_of(sums, chunk)));
       } else {
         const int rank = place.rank_with_k(owner);
-        cuda::store_remote(cuda::address_in_cta(address, rank), cuda::chunk_of(sums, chunk),
+        cuda::store_remote(cuda::address_in_cta(address, rank),
+                           swap_pairs(cuda::chunk_of(sums, chunk)),
                            cuda::address_in_cta(barrier, rank));
       }
       if (++within == run) within = 0, ++owner;
@@ -69,7 +70,8 @@ struct SplitK {
       for (int part = 0; part < parts; ++part) {
 #pragma unroll
         for (int i = 0; i < kBatch; ++i) {
-          const float4 v = cuda::load_shared_float4(addresses[i] + part * run * kChunkBytes);
+          const float4 v =
+              swap_pairs(cuda::load_shared_float4(addresses[i] + part * run * kChunkBytes));
           sums[i] = {sums[i].x + v.x, sums[i].y + v.y, sums[i].z + v.z, sums[i].w + v.w};
         }
       }
@@ -97,7 +99,8 @@ struct SplitK {
 #pragma unroll
       for (int chunk = 0; chunk < kChunks; ++chunk) {
         if (static_cast<unsigned>(chunk - first) < run) {
-          cuda::store_remote(to + chunk * kChunkBytes, cuda::chunk_of(sums, chunk), landed);
+          cuda::store_remote(to + chunk * kChunkBytes, swap_pairs(cuda::chunk_of(sums, chunk)),
+                             landed);
         }
       }
     }
@@ -109,7 +112,7 @@ struct SplitK {
     const int first = place.rank_k * run;
     const uint32_t from = lane_slot(1, strip) - first * kChunkBytes;
     const auto part = [&](int step, int chunk) {
-      return cuda::load_shared_float4(from + ((step - 1) * run + chunk) * kChunkBytes);
+      return swap_pairs(cuda::load_shared_float4(from + ((step - 1) * run + chunk) * kChunkBytes));
     };
     const auto add = [](float4 a, float4 b) {
       return float4{a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
@@ -127,6 +130,10 @@ struct SplitK {
   }
 
  private:
+  // A vector store fixes which totals lie in even registers. In the plain order, each would share
+  // its register bank with the wgmma sum that the main loop adds to it.
+  __device__ static float4 swap_pairs(float4 v) { return {v.y, v.x, v.w, v.z}; }
+
   __device__ uint32_t lane_slot(int step, int strip) const {
     return buffer + (step - 1) * run * kChunkBytes + strip * cuda::kSplitUnitBytes +
            cuda::lane_index() * 16;

@@ -72,11 +72,13 @@ __device__ __forceinline__ void multiply_stages(const Cta& cta, const Consumer<S
     S::Weights::template multiply<kSign>(sums[mma_tile], steps[1], stage.x_at(k + cuda::kWgmmaK),
                                          true);
     cuda::wgmma_commit();
+    if (next < kUnits) weights.prepare(stage);
   };
   const auto open_stage = [&] {
     const StageView<S> stage(cta, me, pipeline.stage());
     pipeline.wait_until_full();
     weights.load(stage, 0, 0);
+    weights.prepare(stage);
     return stage;
   };
   // The first unit starts before the loop, so that every wait is for a wgmma that has run. Else

@@ -15,16 +15,18 @@ __device__ __forceinline__ void multiply_in_groups(const Cta& cta, const Consume
   constexpr int kGroupsize = S::kGroupsize ? S::kGroupsize : kSpanK;
   // Whether a stage's first weights have room beside the last product of the stage before.
   constexpr bool kReadsAhead = !S::kNarrow && S::spare_registers(S::kMmaTiles + 1, kSums) >= 40;
-  [[maybe_unused]] const auto load_pair = [&](uint32_t array, int index) {
-    // With two MMA tiles, only a branch keeps ptxas from waiting for the load between two wgmmas.
-    if constexpr (S::kMmaTiles > 1) {
-      return cuda::load_shared_pair(array, index, cta.p.output.scale_dtype);
-    } else {
-      return cuda::load_shared_pair(array, index, cta.p.scale_pairs);
-    }
-  };
   const int channel = me.channel(0);
-  float sums[kSums] = {}, x_sums[kSums] = {};
+  // Its branch on the dtype also keeps ptxas from leaving the conversion until after the wgmmas.
+  [[maybe_unused]] const auto load_pair = [&](uint32_t array, int index) {
+    return cuda::load_shared_pair(array, index + channel, cta.p.output.scale_dtype);
+  };
+  // A narrow stage has x's two spans one below the other, so one wgmma can sum both: as they lie
+  // in a tile of full width, or as two chunks that are a tile's rows apart.
+  constexpr bool kSumsBothSpans = S::kInlineZeros && kGroupsize == kSpanK &&
+                                  (kSums == S::kSums || kSums == 4) &&
+                                  S::spare_registers(4, kSums) >= (S::kAdaptive ? 48 : 40);
+  constexpr int kChunkRows = kSums == 4 ? S::kTokens : kChunkTokens;
+  float sums[kSums] = {}, x_sums[(kSumsBothSpans ? 2 : 1) * kSums] = {};
   const uint64_t ones = cuda::describe_constant_tile(cta.shared + cta.p.shared.constants);
   Unit<S> units[2];
   const auto load_span = [&](const StageView<S>& stage, int mma_tile, int k) {
@@ -51,11 +53,11 @@ __device__ __forceinline__ void multiply_in_groups(const Cta& cta, const Consume
 #pragma unroll
       for (int mma_tile = 0; mma_tile < S::kMmaTiles; ++mma_tile) {
         // Summing x needs no weights, so a span's first sum runs beside their decode.
-        if constexpr (S::kInlineZeros) {
+        if (S::kInlineZeros && !(kSumsBothSpans && span_k > 0)) {
           cuda::wgmma_fence();
 #pragma unroll
           for (int k = 0; k < kGroupsize; k += cuda::kWgmmaK) {
-            cuda::wgmma(x_sums, ones, stage.x_at(span_k + k), k > 0);
+            cuda::wgmma(x_sums, ones, stage.x_at(span_k + k, kChunkRows), k > 0);
           }
           cuda::wgmma_commit();
         }
@@ -77,7 +79,7 @@ __device__ __forceinline__ void multiply_in_groups(const Cta& cta, const Consume
           if ((k + cuda::kWgmmaK) % kGroupsize != 0) continue;
 
           cuda::wgmma_commit();
-          const int index = k / kGroupsize * S::kChannels + mma_tile * cuda::kWgmmaRows + channel;
+          const int index = k / kGroupsize * S::kChannels + mma_tile * cuda::kWgmmaRows;
           float scales[2] = {1, 1};
           float2 zero_points;
           if constexpr (S::kGroupsize > 0) {
@@ -103,7 +105,9 @@ __device__ __forceinline__ void multiply_in_groups(const Cta& cta, const Consume
           add_scaled(totals[mma_tile], sums, {scales[0], scales[1]});
           if constexpr (S::kInlineZeros) {
             cuda::pin(x_sums);
-            add_scaled(totals[mma_tile], x_sums, zero_points);
+            const float* own = x_sums + (kSumsBothSpans ? span_k / kSpanK * kSums : 0);
+            add_scaled(totals[mma_tile], reinterpret_cast<const float (&)[kSums]>(*own),
+                       zero_points);
           }
           cuda::pin(totals[mma_tile]);
         }

@@ -21,7 +21,8 @@ __device__ __forceinline__ void multiply_tile(const Cta& cta, const Consumer<S>&
     if (stages > 0) multiply_stages<S>(cta, me, pipeline, stages, true, totals);
   } else if constexpr (S::kGroupsize > 0 || !S::kOverlapsDecode) {
     multiply_in_groups<S>(cta, me, pipeline, stages, totals);
-  } else if constexpr (S::spare_registers(2 * S::kMmaTiles, kSums) >= 32) {
+  } else if constexpr (S::Weights::kPromotesOften &&
+                       S::spare_registers(2 * S::kMmaTiles, kSums) >= 32) {
     multiply_with_alternating_signs<S>(cta, me, pipeline, stages, totals);
   } else {
     multiply_promoting_high_halves<S>(cta, me, pipeline, stages, totals);

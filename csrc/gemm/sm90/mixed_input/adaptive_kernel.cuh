@@ -216,11 +216,13 @@ class AdaptiveConsumer {
 
   __device__ bool splits() const { return S::kNarrow && (S::kWarpgroupsK > 1 || p_.cluster.k > 1); }
 
-  // Only once there is a next tile, so that no CTA arrives at one that has exited.
+  // Only once there is a next tile, so that no CTA arrives at one that has exited. Every lane
+  // tells this CTA, as in WorkQueue::release, and one lane tells each of the others.
   __device__ void hand_back_buffers() const {
     const int lane = cuda::lane_index();
     __syncwarp();
-    if (lane < p_.cluster.k) {
+    cuda::arrive(cta_.reusable());
+    if (lane < p_.cluster.k && lane != cta_.rank_k) {
       cuda::arrive_in_cluster_if(true,
                                  cuda::address_in_cta(cta_.reusable(), cta_.rank_with_k(lane)));
     }
@@ -286,7 +288,7 @@ __global__ void __launch_bounds__(S::kThreads, S::kResident)
     }
   } else if (warp == S::kConsumerWarps + 1) {
     cuda::in_one_lane([&] {
-      cuda::init_barrier(cta.reusable(), S::kConsumerWarps * p.cluster.k);
+      cuda::init_barrier(cta.reusable(), S::kConsumerWarps * (cuda::kWarpSize + p.cluster.k - 1));
 #pragma unroll
       for (const CUtensorMap& map : p.x_by_width) cuda::prefetch_map(map);
     });

@@ -14,7 +14,7 @@ constexpr double kL2BytesPerUs = 7.5e6;
 double step_clocks(const Tile& tile, double tokens, const Problem& problem, double warpgroups) {
   const Instances& instances = instances_for(problem);
   const double sums = tokens / 2.0;
-  const double decode = instances.decode_scales.k ? 26 : 18, product = 18 + 0.28 * tokens;
+  const double decode = instances.decode_clocks, product = 18 + 0.28 * tokens;
   double promotion = (tile.holds_two_sets_of_sums() ? 0.8 : 5) * sums * 32 /
                      promotion_k(problem, DType::kBFloat16);
   if (!instances.needs_promotion) promotion = 0;

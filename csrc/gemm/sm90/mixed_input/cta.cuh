@@ -111,7 +111,7 @@ __device__ __forceinline__ void set_up(const Cta& cta, int warp) {
       cta.pipeline().init(warp, S::kConsumerWarps, 1, S::kConsumerWarps / S::kWarpgroupsK);
     }
   });
-  if constexpr (S::Weights::kDecodeScales.k > 0) {
+  if constexpr (S::Weights::kDecodeScales.constant_bytes > 0) {
     if (warp == S::kConsumerWarps - 1) S::Weights::write_constants(cta.shared + p.shared.constants);
   }
   if (S::kInlineZeros && warp == S::kConsumerWarps - 1) {

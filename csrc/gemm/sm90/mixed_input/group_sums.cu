@@ -9,7 +9,7 @@
 namespace paddle_tune::gemm::mixed_input {
 namespace {
 
-constexpr int kWarps = 4;
+constexpr int kMostWarps = 32;
 constexpr int kLaneValues = 16;
 constexpr int kPassValues = cuda::kWarpSize * kLaneValues;  // Two passes fill whole steps of a row.
 
@@ -35,8 +35,9 @@ __device__ float sum_of(uint4 values) {
 }
 
 template <int kPasses>
-__global__ void __launch_bounds__(kWarps* cuda::kWarpSize) group_sums_kernel(const Params p) {
-  const unsigned piece = blockIdx.x * kWarps + threadIdx.x / cuda::kWarpSize;
+__global__ void __launch_bounds__(kMostWarps* cuda::kWarpSize) group_sums_kernel(const Params p) {
+  const unsigned piece =
+      blockIdx.x * (blockDim.x / cuda::kWarpSize) + threadIdx.x / cuda::kWarpSize;
   const int64_t row = piece / p.pieces;
   const unsigned first =
       piece % p.pieces * kPasses * kPassValues + cuda::lane_index() * kLaneValues;
@@ -82,8 +83,16 @@ void launch_group_sums(const Args& args, const DeviceInfo& device, Stream stream
                       problem.groupsize,
                       args.scale_dtype};
   const auto kernel = passes == 2 ? group_sums_kernel<2> : group_sums_kernel<4>;
+  // CTAs would crowd on the few multiprocessors that the previous GEMM leaves free. Unless x is
+  // tiny or takes several waves, each reserves so much shared memory that it has a multiprocessor
+  // to itself.
+  const int64_t all_warps = problem.x_rows() * pieces;
+  const int64_t spread_warps = ceil_div(all_warps, device.processors);
+  const bool spreads = spread_warps >= 4 && spread_warps <= kMostWarps;
+  const int warps = spreads ? spread_warps : 4;
   cuda::launch_kernel(reinterpret_cast<void*>(kernel), &params,
-                      {ceil_div(problem.x_rows() * pieces, kWarps), kWarps * cuda::kWarpSize},
+                      {ceil_div(all_warps, warps), warps * cuda::kWarpSize,
+                       spreads ? device.shared_bytes_per_processor / 2 : 0},
                       device, stream);
 }
 

@@ -13,14 +13,17 @@ struct Instances {
   CUtensorMap (*weight_map)(const Args&, const Tile&, int cluster_m);
   float divisor;
   bool needs_promotion, multicasts;
+  int decode_clocks;
   DecodeScales decode_scales;
 };
 
-extern const Instances kInt4Channel, kInt4Group32, kInt4Group64, kInt4Group128, kMxfp4;
+extern const Instances kInt4Channel, kInt4Group32, kInt4Group64, kInt4Group128;
+extern const Instances kMxfp4, kRoundedInt4;
 extern const Instances kInt8Float16[2], kInt8BFloat16[2];  // [K,N], then transposed.
 
 inline const Instances& instances_for(const Problem& problem) {
   if (problem.format == Format::kMxfp4) return kMxfp4;
+  if (problem.format == Format::kRoundedInt4) return kRoundedInt4;
   if (problem.format != Format::kInt4) {
     const auto& both = problem.x_dtype == DType::kFloat16 ? kInt8Float16 : kInt8BFloat16;
     return both[problem.format == Format::kInt8Transposed];

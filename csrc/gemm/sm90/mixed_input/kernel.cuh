@@ -112,6 +112,7 @@ constexpr Instances instances_of() {
           Weights::kDivisor,
           Weights::kNeedsPromotion,
           Weights::kMulticasts,
+          Weights::kDecodeClocks,
           Weights::kDecodeScales};
 }
 

@@ -16,7 +16,6 @@ void map_scales(const Choice& choice, const Args& args, Params& p) {
                                  tile.channels(), groups, false);
   };
   const int stage_groups = tile.stage_k() / problem.groupsize;
-  p.scale_pairs = cuda::PairLayout::of(args.scale_dtype);
   p.scale = group_map(args.scale, stage_groups);
   if (!problem.zero_points) return;
   p.zero_points = group_map(
@@ -100,16 +99,17 @@ void launch(const Choice& choice, const Args& args, const DeviceInfo& device, St
   } else {
     plan_fixed_tiles(choice, args, device, p);
   }
+  p.two_to_the_16 = 1 << 16;
   p.output = args.output(instances.divisor);
   p.zero_stages = cuda::Shares::of(zero_stages(choice, problem, args.scale_dtype), cluster.k);
   p.promotion = promotion_of(tile, args);
   p.weights_are_unsigned = args.weights_are_unsigned;
   p.weight = instances.weight_map(args, tile, cluster.m);
   if (problem.groupsize) map_scales(choice, args, p);
-  if (const auto [scale_k, bytes] = instances.decode_scales; scale_k > 0) {
-    p.scale = cuda::make_tensor_map(
-        {args.decode_scales, bytes, problem.n, ceil_div(problem.k, scale_k), problem.experts},
-        tile.channels(), tile.stage_k() / scale_k, false);
+  if (const DecodeScales& scales = instances.decode_scales; scales.k > 0) {
+    p.scale = cuda::make_tensor_map({args.decode_scales, scales.bytes, problem.n,
+                                     ceil_div(problem.k, scales.k), problem.experts},
+                                    tile.channels(), tile.stage_k() / scales.k, false);
   }
   cuda::launch_kernel(
       instances.kernel(choice.tile, problem.zero_points), &p,

@@ -3,13 +3,12 @@
 
 #include <cuda.h>
 
-#include "cuda/pair_layout.h"
 #include "gemm/epilogue/output.h"
 #include "gemm/sm90/plan.h"
 
 namespace paddle_tune::gemm::mixed_input {
 
-constexpr int kOnesBytes = 64 * 32, kDecodeConstantBytes = 128;
+constexpr int kOnesBytes = 64 * 32;
 
 // Byte offsets in shared memory, which begins with the stages. A stage holds x, weights, group
 // scales and zero points, in that order.
@@ -35,8 +34,8 @@ struct Params : KernelPlan {
   int x_bytes;               // Those of a stage that are loaded.
   cuda::Shares zero_stages;  // Those that follow K's in a wide tile: see group_sums.h.
   Promotion promotion;
-  cuda::PairLayout scale_pairs;
-  int prefetch_stages;  // The most that an adaptive tile prefetches.
+  int prefetch_stages;     // The most that an adaptive tile prefetches.
+  uint32_t two_to_the_16;  // A factor that the compiler cannot turn into a shift.
   bool weights_are_unsigned;
   bool out_outgrows_l2;
   CUtensorMap x, weight, scale, zero_points, group_sums, out;

@@ -41,9 +41,7 @@ int lay_out(const Choice& choice, const Problem& problem, const DeviceInfo& devi
                128);
   const int barrier_bytes =
       tile.adaptive ? kBarrierAndQueueBytes + kAdaptiveBarrierBytes : cuda::kAllBarrierBytes;
-  const int constant_bytes = scale_arrays == 2 ? kOnesBytes
-                             : decode_scales.k ? kDecodeConstantBytes
-                                               : 0;
+  const int constant_bytes = scale_arrays == 2 ? kOnesBytes : decode_scales.constant_bytes;
   const int rest = result_bytes + vector_bytes + constant_bytes + barrier_bytes;
 
   int stages = std::min((room - rest) / shared.stage_bytes, kMostUsefulStages);

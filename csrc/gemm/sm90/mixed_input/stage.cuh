@@ -33,20 +33,20 @@ __device__ __forceinline__ int k_stages(const Cta& cta) {
 template <class S>
 struct StageView {
   uint32_t base, lane_weights, lane_decode_scales, constants;
-  uint64_t x;
   bool weights_are_unsigned;
+  uint32_t two_to_the_16;
 
   __device__ StageView(const Cta& cta, const Consumer<S>& me, int stage)
       : base(cta.stage(stage)),
         lane_weights(base + S::kXBytes + me.weights_offset),
         lane_decode_scales(scales() + S::kDecodeScaleBytes * me.first_channel),
         constants(cta.shared + cta.p.shared.constants),
-        x(cuda::describe_tile(base)),
-        weights_are_unsigned(cta.p.weights_are_unsigned) {}
+        weights_are_unsigned(cta.p.weights_are_unsigned),
+        two_to_the_16(cta.p.two_to_the_16) {}
 
-  __device__ uint64_t x_at(int k) const {
+  __device__ uint64_t x_at(int k, int pitch = kChunkTokens) const {
     const int within = k % cuda::kSwizzleBytes;
-    return cuda::advance_tile(x, (k - within) * S::kTokens + within);
+    return cuda::advance_tile(cuda::describe_tile(base, pitch), (k - within) * S::kTokens + within);
   }
   __device__ uint32_t scales() const { return base + S::kXBytes + S::kWeightBytes; }
 };

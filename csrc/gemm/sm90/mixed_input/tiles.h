@@ -38,7 +38,7 @@ struct Tile {
   constexpr bool persists() const { return adaptive || (warpgroups_k == 1 && resident == 1); }
 
   // Exchanging the largest tiles' sums costs more than splitting K could gain.
-  constexpr bool can_split() const { return adaptive ? is_narrow() : sums_per_thread() <= 96; }
+  constexpr bool can_split() const { return adaptive ? is_narrow() : sums_per_thread() <= 104; }
 
   // Whether a split-K store leaves a CTA's own part in its registers: see split_k.cuh.
   constexpr bool keeps_own_part() const { return warpgroups_k == 1 && !is_narrow(); }
@@ -103,7 +103,8 @@ inline constexpr Tile kTiles[] = {
     {2, 1,  64, 2, 1, kAll},    {3, 1,  64, 1, 1, kAll}, {4, 1,  64, 1, 1, kCommon},
     {2, 2,  64, 1, 1, kCommon},
     {3, 1,  80, 1, 1, kCommon}, {3, 1,  96, 1, 1, kCommon}, {3, 1, 112, 1, 1, kCommon},
-    {3, 1, 128, 1, 1, kCommon}, {3, 1, 160, 1, 1, kChannel},
+    {3, 1, 128, 1, 1, kCommon}, {3, 1, 144, 1, 1, kChannel}, {3, 1, 152, 1, 1, kChannel},
+    {3, 1, 160, 1, 1, kChannel},
     {2, 2,  96, 1, 1, kCommon}, {2, 2, 112, 1, 1, kGroup128}, {2, 2, 128, 1, 1, kCommon},
     {1, 1, 128, 2, 1, kCommon},
     // Every width, so that a call of one wave multiplies little padding whatever its M.

@@ -9,9 +9,6 @@ namespace {
 
 constexpr int kUsualThreads = 256;
 
-// SwiGLU's pieces are float32, and each takes four loads.
-constexpr int kept_pieces(bool swiglu) { return swiglu ? 1 : 2; }
-
 // Scale groups need no row, so this takes them as one long list.
 template <DType kDType>
 __global__ void __launch_bounds__(kUsualThreads) per_group(const Args args) {
@@ -70,7 +67,7 @@ struct RowParams {
   unsigned threads, rows;  // A row's threads, and a CTA's rows.
 };
 
-template <DType kDType, bool kSwiglu>
+template <DType kDType, bool kSwiglu, int kKept>
 __global__ void __launch_bounds__(kMostRowThreads, 1) per_row(const __grid_constant__ RowParams p) {
   const Args& args = p.args;
   const int64_t row = int64_t{blockIdx.x} * p.rows + threadIdx.x / p.threads;
@@ -79,7 +76,7 @@ __global__ void __launch_bounds__(kMostRowThreads, 1) per_row(const __grid_const
   cuda::wait_for_previous_kernel();
   cuda::let_next_kernel_start();
   const int64_t rows = args.real_rows ? *args.real_rows : args.m;
-  quantize_row<kept_pieces(kSwiglu)>(
+  quantize_row<kKept>(
       Row<kDType, kSwiglu>{args, row, static_cast<int>(args.k / kPieceValues), row < rows},
       kSwiglu && args.groupsize, threadIdx.x % p.threads, p.threads);
 }
@@ -91,11 +88,19 @@ void launch(const Args& args, const DeviceInfo& device, Stream stream) {
     return cuda::launch_kernel(reinterpret_cast<void*>(per_group<kDType>), &args,
                                {ceil_div(threads, kUsualThreads), kUsualThreads}, device, stream);
   }
-  const unsigned threads = row_threads(args.m, args.k, kept_pieces(args.swiglu), device);
+  // SwiGLU's pieces are float32, so a thread keeps one. But a multiprocessor must hold several long
+  // rows, or it has nothing to do while one loads. Two pieces of a float32 x would spill.
+  constexpr int kLongRowPieces = kDType == DType::kFloat32 ? 1 : 2;
+  const bool has_long_rows = args.k >= 2048 && row_threads(args.m, args.k, 2, device) <
+                                                   row_threads(args.m, args.k, 1, device);
+  const int kept = !args.swiglu ? 2 : has_long_rows ? kLongRowPieces : 1;
+  const unsigned threads = row_threads(args.m, args.k, kept, device);
   RowParams p{args, threads, std::max(kUsualThreads / threads / 2 * 2, 1u)};  // Whole warps.
   // A few rows take less time than finding out which are real.
   if (args.m * threads <= 512 * device.processors) p.args.real_rows = nullptr;
-  const auto kernel = args.swiglu ? per_row<kDType, true> : per_row<kDType, false>;
+  const auto kernel = !args.swiglu ? per_row<kDType, false, 2>
+                      : kept == 1  ? per_row<kDType, true, 1>
+                                   : per_row<kDType, true, kLongRowPieces>;
   cuda::launch_kernel(reinterpret_cast<void*>(kernel), &p,
                       {ceil_div(args.m, p.rows), static_cast<int>(threads * p.rows)}, device,
                       stream);
