@@ -20,7 +20,7 @@ from paddle_tune.tuning.arena import Arena
 from paddle_tune.tuning.device_runner import DeviceRunner
 from paddle_tune.tuning.search import MOST_CALLS
 from paddle_tune.tuning.workloads.protocol import Operand
-from paddle_tune.tuning.workloads.routing import routed_counts
+from paddle_tune.tuning.workloads.routing import Rows, routed_counts
 
 STEMS = "fp8fp4", "fp8int4_grouped", "fp8_grouped_offsets"
 NEW = [op for op in registry.variants() if op.name.startswith(STEMS)]
@@ -103,6 +103,15 @@ def test_timed_calls_find_no_experts_weights_in_the_cache(op, experts):
                 assert read - last_read.get(place, -np.inf) > 2 * arena._l2_bytes, (m, call)
                 last_read[place] = read
                 read += weight.size // experts
+
+
+def test_the_least_hint_is_also_timed_on_few_rows():
+    def rows_of_each_routing(m):
+        counts = Rows("masked", m, 256).routing["counts"]
+        return {np.frombuffer(it, np.int32).sum() for it in (counts.contents, *counts.alternatives)}
+
+    assert rows_of_each_routing(1) == {8, 32, 128}
+    assert rows_of_each_routing(2) == {512}
 
 
 def test_a_large_mask_is_at_most_twice_its_rows():

@@ -35,13 +35,13 @@ class FourBit(CoreWorkload):
 
     @property
     def flops(self) -> float:
-        return 2.0 * self.rows.count * self.cell.n * self.cell.k
+        return 2.0 * self.rows.real_rows * self.cell.n * self.cell.k
 
     @property
     def bytes(self) -> float:
         n, k = self.cell.n, self.cell.k
         scales = sum(each.size for each in self.scales().values()) / len(self.rows.spans)
-        return self.rows.busy_experts * (n * k / 2 + scales) + self.rows.count * (k + 2 * n)
+        return self.rows.busy_experts * (n * k / 2 + scales) + self.rows.real_rows * (k + 2 * n)
 
     def live_rows(self) -> list[range]:
         return [span for span in self.rows.spans if span]

@@ -1,6 +1,7 @@
 """Where each expert's rows lie, in the routings that timed calls take in turn."""
 
 from functools import cached_property, lru_cache
+from itertools import cycle
 from typing import Literal
 
 import numpy as np
@@ -20,6 +21,8 @@ READ_SHARE = 0.4  # The timed calls together reach about this share of the exper
 _EVENNESS = (4, 10**12, 2, 10**12)
 # In a mask each expert has room for the busiest one's rows, so much skew takes much memory.
 _LARGEST_SKEWED_MASK, _MILD_EVENNESS = 256, (16, 10**12)
+# No hint is below 1, so that one also stands for far fewer rows than experts: this many times.
+_THINNING_AT_LEAST_HINT = (2, 32, 8, 32)
 _LARGEST_TOP_K = 8
 _MOST_SCORES = 2**16  # Past this many, it no longer shows that a token's experts differ.
 
@@ -39,6 +42,8 @@ class Rows:
     def _counts(self) -> NDArray[np.int32]:
         if self.layout == "dense":
             return np.full((1, 1, 1), self._m, np.int32)
+        if self.layout == "masked" and self._m == 1:
+            return routed_counts(self.count, self._experts, thinning=_THINNING_AT_LEAST_HINT)
         is_roomy = self.layout == "masked" and self._m > _LARGEST_SKEWED_MASK
         return routed_counts(self.count, self._experts, _MILD_EVENNESS if is_roomy else _EVENNESS)
 
@@ -48,6 +53,11 @@ class Rows:
         if self.layout == "masked":
             return self._experts, int(self._counts[0].max())
         return (self.count,)
+
+    @property
+    def real_rows(self) -> float:
+        """In the mean timed call."""
+        return float(self._counts[0].sum(axis=1).mean())
 
     @property
     def busy_experts(self) -> float:
@@ -87,14 +97,16 @@ class Rows:
 
 @lru_cache(512)
 def routed_counts(
-    rows: int, experts: int, evenness: tuple[int, ...] = _EVENNESS
+    rows: int, experts: int, evenness: tuple[int, ...] = _EVENNESS, thinning: tuple[int, ...] = (1,)
 ) -> NDArray[np.int32]:
     """Each expert's rows, as [pass, routing, expert]. No two passes share an expert."""
     chance = np.random.default_rng(experts)
     # The same at every M, so that timings at neighbouring M compare.
     shares = [chance.gamma(each, size=experts) for each in evenness]
     order = chance.permutation(experts)
-    counts = np.array([_route(rows, each, chance) for each in shares])
+    counts = np.array(
+        [_route(-(-rows // fewer), each, chance) for each, fewer in zip(shares, cycle(thinning))]
+    )
     busy = int(np.count_nonzero(counts, axis=1).max())
     busy_first = np.take_along_axis(counts, np.argsort(counts == 0, 1, kind="stable"), 1)
     passes = range(min(experts // busy, MOST_CALLS))
