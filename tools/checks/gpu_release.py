@@ -19,6 +19,7 @@ CHECKOUT = Path(__file__).resolve().parents[2]
 GPU_TESTS = CHECKOUT / "tests" / "gpu"
 STEP_SECONDS = 420  # A wrong barrier hangs.
 SHOWN_LINES = 80
+OTHER_MOE_SIZES = [160, 6, 5120, 1536]  # DeepSeek-V2's, which are not among the expert cells.
 
 Command = list[object]
 
@@ -55,18 +56,25 @@ def steps(folder: Path) -> dict[str, Step]:
     memcheck += [sanitised("memcheck", "quantize_fp8", "same_bits_as")]
     memcheck += [sanitised("memcheck", "experts", part) for part in ("ragged", "harmless")]
     memcheck += [sanitised("memcheck", "moe", "ragged or plain_ops")]
+    memcheck += [sanitised("memcheck", "rounded", "ragged")]
     racecheck = [sanitised("racecheck", "fp8int4", f"few_blocks and {part}") for part in int4_parts]
     # The masked layout runs the same kernels.
-    expert_parts = ("int4-", "g32", "g64", "g128", "mxfp4", "fp8", "queue")
+    expert_parts = ["int4-", "mxfp4 and not dense", "dense_mxfp4", "fp8", "queue"]
+    expert_parts += [
+        f"g{size} and {zeros}zeros" for size in (32, 64, 128) for zeros in ("not ", "")
+    ]
     racecheck += [
         sanitised("racecheck", "experts", f"barrier_in_few and {part} and not masked")
         for part in expert_parts
     ]
-    racecheck += [sanitised("racecheck", "moe", "barrier_in_few")]
+    racecheck += [sanitised("racecheck", op, "barrier_in_few") for op in ("moe", "rounded")]
     benchmark = python(tools / "benchmark.py", "--json", folder / "benchmark.json", "--op")
     benchmark += ["fp8int4", "fp8fp4", "fp8_block", "mixed_mm", "matmul", "gather_rows"]
     experts = python(tools / "benchmark.py", "--json", folder / "experts.json", "--op")
     experts += ["fp8int4_grouped", "fp8fp4_grouped", "moe"]
+    other_experts = python(tools / "benchmark.py", "--json", folder / "other_experts.json")
+    other_experts += ["--op", "fp8int4_grouped", "moe", "--variant", "g128", "--moe-sizes"]
+    other_experts += OTHER_MOE_SIZES
     blocks = python(tools / "benchmarks/model_blocks.py", "--json", folder / "blocks.json")
     pretune = python("-m", "paddle_tune.pretune", "--model", "qwen3_8b", "--device", "gpu")
     example = python(CHECKOUT / "examples" / "sweep_triton.py")
@@ -76,6 +84,7 @@ def steps(folder: Path) -> dict[str, Step]:
         "racecheck": Step(racecheck, 2),
         "benchmark": Step([benchmark], SHOWN_LINES),
         "experts": Step([experts], SHOWN_LINES),
+        "other_experts": Step([other_experts], SHOWN_LINES),
         "blocks": Step([blocks], SHOWN_LINES),
         "overheads": Step([python(tools / "benchmarks/overheads.py")], SHOWN_LINES),
         "pretune": Step([[*pretune, "--output", pretuned]]),
@@ -85,6 +94,20 @@ def steps(folder: Path) -> dict[str, Step]:
             [python(tools / "benchmarks/search_quality.py", folder / "search")], SHOWN_LINES
         ),
     }
+
+
+def steps_on_models(
+    folder: Path, moe_model: Path | None, checkpoint: Path | None
+) -> dict[str, Step]:
+    """Those that need files from outside the checkout."""
+    found, tuned = {}, folder / "moe_model.json"
+    if moe_model:
+        command, model = python("-m", "paddle_tune"), ["--model", moe_model, "--groupsize", 128]
+        found["moe_tune"] = Step([[*command, "fp8int4", *model, "--output", tuned]])
+        found["moe_verify"] = Step([[*command, "verify", tuned, *model]])
+    if checkpoint:
+        found["logits"] = Step([python(CHECKOUT / "tools/checks/compare_logits.py", checkpoint)], 3)
+    return found
 
 
 def finish(process: subprocess.Popen[bytes], deadline: float) -> bool:
@@ -123,8 +146,21 @@ def run(step: Step, log: Path) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, metavar="FOLDER", help="a new one, for the results")
-    parser.add_argument("--only", nargs="+", choices=list(steps(Path())), help="these steps")
+    names = [*steps(Path()), *steps_on_models(Path(), Path(), Path())]
+    parser.add_argument("--only", nargs="+", choices=names, help="these steps")
+    parser.add_argument(
+        "--moe-model", type=Path, metavar="FOLDER", help="its config.json is tuned and verified"
+    )
+    parser.add_argument(
+        "--checkpoint", type=Path, metavar="FOLDER", help="its logits are compared with the CPU's"
+    )
     args = parser.parse_args()
+    folder = args.folder.resolve()
+    chosen = steps(folder) | steps_on_models(folder, args.moe_model, args.checkpoint)
+    if lacking := [name for name in args.only or () if name not in chosen]:
+        parser.error(
+            f"{lacking[0]} needs {'--checkpoint' if lacking[0] == 'logits' else '--moe-model'}"
+        )
     from paddle_tune import _core
 
     if _core.gpu_count() == 0:
@@ -132,7 +168,7 @@ def main() -> int:
     failed, began = [], time.monotonic()
     try:
         args.folder.mkdir(parents=True)
-        for name, step in steps(args.folder.resolve()).items():
+        for name, step in chosen.items():
             if args.only is None or name in args.only:
                 print(f"== {name}", flush=True)
                 start = time.monotonic()

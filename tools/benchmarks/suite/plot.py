@@ -1,4 +1,4 @@
-"""The layer set's speed-up against M."""
+"""The layer set's speed-up against M, on the rungs and between them."""
 
 from pathlib import Path
 from statistics import geometric_mean
@@ -14,13 +14,19 @@ def plot(results: summary.Results, path: Path) -> None:
     figure = Figure(figsize=(7, 3.6), layout="constrained")
     axes = figure.subplots()
     for label, variant, rival in summary.HEADLINES:
+        rows = [
+            row
+            for row in results["rows"]
+            if row["op"] == "fp8int4"
+            and row["variant"] in (variant, f"{variant}_between")
+            and (row["n"], row["k"]) in cases.LAYER_SET
+        ]
         points = {
             m: geometric_mean(ratios)
-            for m in sizes
-            if (rows := summary.select(results["rows"], "fp8int4", variant, cases.LAYER_SET, [m]))
-            and (ratios := summary.speedups(rows, [rival]))
+            for m in sorted({row["m"] for row in rows})
+            if (ratios := summary.speedups([row for row in rows if row["m"] == m], [rival]))
         }
-        axes.plot(list(points), list(points.values()), marker="o", label=label)
+        axes.plot(list(points), list(points.values()), marker=".", label=label)
     axes.axhline(1, color="grey", linewidth=0.8)
     axes.set_xscale("log", base=2)
     axes.set_xticks(sizes, [str(m) for m in sizes])

@@ -1,5 +1,6 @@
 """The process that tunes the cases' cells, then checks and times each case."""
 
+import math
 import time
 import traceback
 from collections.abc import Callable, Iterator
@@ -39,6 +40,7 @@ class Runner:
         self.job, self.supervisor = job, supervisor
         self.peers = list(filter(_is_installed, job.peers))
         self.cells: dict[Case, list[Cell]] = {}
+        self.last_m = math.inf
 
     def _suspect(self, *names: str) -> None:
         """Names the peers to blame, should this process die or hang from here on."""
@@ -130,6 +132,9 @@ class Runner:
             calls = calls or timing.calls_per_graph(contender, trial.between)
             graphs[name, setting] = timing.capture(contender, calls, trial.between)
         self._suspect(*(name for name, _ in graphs))
+        if case.m <= self.last_m:  # A new series, after the last one's longest calls.
+            timing.rest()
+        self.last_m = case.m
         for (name, setting), us in (timing.interleaved(graphs, calls) if graphs else {}).items():
             if us <= row["us"].get(name, us):
                 row["us"][name] = us

@@ -2,6 +2,7 @@
 
 import math
 import statistics
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -16,6 +17,8 @@ FAST_ERROR_BOUND = 1e-2  # For sums that stay in the tensor cores.
 ROUNDS = 11
 LONG_CALL_ROUNDS = 31  # Their times swing with the card's power control.
 LONG_CALL_US = 200
+# After heavy work a card runs slower for about 0.1 s, and a short call takes up to 17% longer.
+REST_SECONDS = 0.15
 # The peers have dependent launch, as we do, but leave it off unless asked.
 LAUNCHES = {"dependent": True, "plain": False}
 
@@ -116,6 +119,11 @@ def checked_error(contender: Contender) -> float:
 @cache
 def _ballast() -> torch.Tensor:
     return torch.zeros(cold_bytes() // 4, device="cuda")
+
+
+def rest() -> None:
+    torch.cuda.synchronize()
+    time.sleep(REST_SECONDS)
 
 
 def replay(graph: torch.cuda.CUDAGraph) -> tuple[torch.cuda.Event, torch.cuda.Event]:
