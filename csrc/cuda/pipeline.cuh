@@ -10,14 +10,11 @@ namespace paddle_tune::cuda {
 
 class Pipeline {
  public:
-  // Who says in its own CTA that a warp is done with a stage. Either is correct, but where threads
-  // fill a stage, and not only TMA, racecheck follows only the second.
-  enum class Arrivals { kOneLane, kEveryLane };
-
-  // `barriers` has room for two a stage. `sharers` is a power of two.
-  __device__ Pipeline(uint32_t barriers, int stages, int sharers,
-                      Arrivals arrivals = Arrivals::kOneLane)
-      : lanes_(arrivals == Arrivals::kOneLane ? 1 : kWarpSize),
+  // `barriers` has room for two a stage. `sharers` is a power of two. `lanes` of each consumer warp
+  // arrive in its own CTA. One is enough, but where threads fill a stage, and not only TMA,
+  // racecheck can follow the order only if all do.
+  __device__ Pipeline(uint32_t barriers, int stages, int sharers, int lanes = 1)
+      : lanes_(lanes),
         barriers_(barriers),
         stages_(stages),
         sharers_(sharers),

@@ -137,6 +137,18 @@ def test_a_comparison_fails_on_a_slower_regime_or_cell(compare_builds, ratios, p
     assert compare_builds.report(results)[1] == passes
 
 
+def test_a_doubtful_cell_gets_the_median_of_new_processes(compare_builds, monkeypatch):
+    lucky, slow, steady = (Case("fp8int4", "g128", m, 16, 16) for m in (1, 2, 3))
+    ratios = {lucky: [0.95, 1.06, 1.05], slow: [1.07, 1.0, 1.01], steady: [1.01]}
+
+    def trials_of(chosen, _):
+        return [compare_builds.Result(case, "", 1.0, ratios[case].pop(0)) for case in chosen]
+
+    monkeypatch.setattr(compare_builds, "in_new_processes", trials_of)
+    compare_builds.run(list(ratios), None, trials := {})
+    assert [compare_builds.pooled(each).ratio for each in trials.values()] == [1.05, 1.01, 1.01]
+
+
 def test_a_comparison_resolves_one_percent_under_drift_and_outliers(compare_builds):
     clock = iter(np.geomspace(100, 130, 2 * compare_builds.ROUNDS))
     hiccups = iter([1, 1, 1, 3, *[1] * 2 * compare_builds.ROUNDS])

@@ -10,6 +10,7 @@ import json
 import multiprocessing
 import sys
 from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -22,8 +23,9 @@ from suite.summary import markdown, notify
 
 REGIME_LIMIT, CELL_LIMIT = 1.01, 1.04
 ROUNDS, GRAPH_US = 12, 400
-# A cell that differs by more than this, either way, is timed again in new graphs, three times over.
-DOUBTFUL = 0.02
+# Where a short call's weights lie can cost it 7%, even with the same kernel. So a cell that differs
+# by more than this, either way, is tried again in new processes, and gets the median.
+DOUBTFUL, RETRIALS = 0.02, 2
 ANSWER_SECONDS = 120  # A wrong barrier hangs.
 SHOWN_CELLS = 8
 
@@ -157,11 +159,12 @@ def ratio_of(pairs: list[list[float]]) -> float:
 def compare(sides: list[Side], case: Case) -> Result:
     config = sides[0].call("choose", case)
     call_both(sides, "prepare", case, config)
-    calls = sides[0].call("count_calls")
-    pairs = paired_replays(sides, calls)
-    if abs(ratio_of(pairs) - 1) > DOUBTFUL:
-        pairs += [pair for _ in range(3) for pair in paired_replays(sides, calls)]
+    pairs = paired_replays(sides, sides[0].call("count_calls"))
     return Result(case, config, median(old for old, _ in pairs), ratio_of(pairs))
+
+
+def pooled(trials: list[Result]) -> Result:
+    return trials[0]._replace(ratio=median(trial.ratio for trial in trials))
 
 
 def report(results: list[Result]) -> tuple[str, bool]:
@@ -188,19 +191,29 @@ def report(results: list[Result]) -> tuple[str, bool]:
     return f"{regimes}\n\n{cells}", "SLOWER" not in regimes
 
 
-def run(chosen: list[Case], args: argparse.Namespace, results: list[Result]) -> None:
+def in_new_processes(chosen: list[Case], args: argparse.Namespace) -> Iterator[Result]:
     with ExitStack() as stack:
         sides = [stack.enter_context(closing(Side(name))) for name in ("baseline", "candidate")]
         for side in sides:
             side.ask("start", getattr(args, side.name).resolve(), args.configs)
-        print(*answers(sides), sep="\n", end="\n\n", flush=True)
+        notify("\n".join(answers(sides)))
         for case in chosen:
             try:
-                results.append(compare(sides, case))
+                yield compare(sides, case)
             except Failure as failure:
-                notify(f"{case}: {failure}")
                 if "CUDA error" in str(failure):  # Every later case would fail too.
-                    return
+                    raise Failure(f"{case}: {failure}") from None
+                notify(f"{case}: {failure}")
+
+
+def run(chosen: list[Case], args: argparse.Namespace, trials: dict[Case, list[Result]]) -> None:
+    for result in in_new_processes(chosen, args):
+        trials[result.case] = [result]
+    doubtful = [case for case, (first,) in trials.items() if abs(first.ratio - 1) > DOUBTFUL]
+    for turn in range(RETRIALS if doubtful else 0):
+        # Another order puts the weights elsewhere in memory.
+        for result in in_new_processes(doubtful[:: 1 if turn % 2 else -1], args):
+            trials[result.case].append(result)
 
 
 def main() -> int:
@@ -224,11 +237,14 @@ def main() -> int:
         chosen = [case for case in chosen if not case.is_rounded]
     if not (args.variant or args.seed is not None):
         chosen = [case for case in chosen if case.variant not in cases.BETWEEN_VARIANTS]
-    results: list[Result] = []
+    trials: dict[Case, list[Result]] = {}
+    finished = False
     try:
-        run(chosen, args, results)
+        run(chosen, args, trials)
+        finished = True
     except (Failure, OSError) as error:
         notify(f"compare_builds: {error}")
+    results = list(map(pooled, trials.values()))
     if not results:
         return 1
     tables, passed = report(results)
@@ -236,7 +252,7 @@ def main() -> int:
     if args.json:
         rows = [each._asdict() | {"case": each.case._asdict()} for each in results]
         args.json.write_text(json.dumps(rows, indent=1) + "\n")
-    return 0 if passed and len(results) == len(chosen) else 1
+    return 0 if passed and finished and len(results) == len(chosen) else 1
 
 
 if __name__ == "__main__":

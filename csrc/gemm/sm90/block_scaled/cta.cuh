@@ -32,7 +32,7 @@ struct Cta : cuda::ClusterPlace {
 
   __device__ cuda::Barriers barriers() const { return {shared + p.shared.barriers}; }
   __device__ cuda::Pipeline pipeline() const {
-    return {barriers().ring, p.stages, sharers(), cuda::Pipeline::Arrivals::kEveryLane};
+    return {barriers().ring, p.stages, sharers(), p.arriving_lanes};
   }
 
   __device__ uint32_t x(int stage) const { return shared + stage * kStageBytes; }

@@ -182,6 +182,9 @@ class WgmmaFamily : public Family {
     p.prefetch = choice.prefetch(p.raster.tiles_n * std::llround(experts), k_stages,
                                  tile.channels * kBlock, device);
     p.weights_read_once = rows <= tile.tokens * choice.cluster.m;
+    // Every lane's arrival costs unswapped tiles about 1%. The offsets layout pays that, so that
+    // racecheck can run on each tile.
+    p.arriving_lanes = tile.swapped || problem.layout == RowLayout::kOffsets ? 32 : 1;
     p.out_outgrows_l2 = 2 * experts * rows * problem.n > device.l2_bytes / 2;
 
     const int ctas = p.cluster.size();

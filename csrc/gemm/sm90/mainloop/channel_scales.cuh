@@ -81,30 +81,28 @@ __device__ __forceinline__ void multiply_stages(const Cta& cta, const Consumer<S
     weights.prepare(stage);
     return stage;
   };
-  // The first unit starts before the loop, so that every wait is for a wgmma that has run. Else
-  // ptxas takes its registers to be in use from the start of the kernel.
-  StageView<S> stage = open_stage();
-  start_unit(stage, Index<0>{}, accumulate);
-  if constexpr (kInFlight == 1) cuda::wgmma_wait<0>();
   int current;
-#pragma unroll 1
-  for (;; accumulate = true) {
-    start_unit(stage, Index<1>{}, accumulate);
+  const auto start_stage = [&](bool is_first) {
+    const StageView<S> stage = open_stage();
+    if (!is_first) cuda::wgmma_wait<kInFlight - 1>();
+    start_unit(stage, Index<0>{}, accumulate || !is_first);
+    if (!is_first || kInFlight == 1) cuda::wgmma_wait<kInFlight - 1>();
+    start_unit(stage, Index<1>{}, accumulate || !is_first);
+    if (!is_first) release(current);  // Not sooner, which would hold up that unit.
     if constexpr (kUnits == 4) {
       cuda::wgmma_wait<kInFlight - 1>();
-      start_unit(stage, Index<2>{}, accumulate);
+      start_unit(stage, Index<2>{}, true);
       cuda::wgmma_wait<kInFlight - 1>();
-      start_unit(stage, Index<3>{}, accumulate);
+      start_unit(stage, Index<3>{}, true);
     }
     current = pipeline.stage();
     pipeline.advance(S::kWarpgroupsK);
-    if (--stages == 0) break;
-    stage = open_stage();
-    cuda::wgmma_wait<kInFlight - 1>();
-    start_unit(stage, Index<0>{}, true);
-    cuda::wgmma_wait<kInFlight - 1>();
-    release(current);
-  }
+  };
+  // The first stage starts before the loop, so that every wait is for a wgmma that has run. Else
+  // ptxas takes its registers to be in use from the start of the kernel.
+  start_stage(true);
+#pragma unroll 1
+  while (--stages > 0) start_stage(false);
   cuda::wgmma_wait<0>();
   pin(sums);
   release(current);
