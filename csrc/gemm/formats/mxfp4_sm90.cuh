@@ -35,7 +35,8 @@ struct Mxfp4 : Int4 {
   struct Unit : Int4::Unit<S> {
     // Beside a wide wgmma, a decode has no time to wait for its tables.
     static constexpr bool kPrepares =
-        !S::kNarrow && S::kTile.holds_two_sets_of_sums() && spare_registers(S::kTile) >= 40;
+        !S::kNarrow && S::kTile.holds_two_sets_of_sums() &&
+        spare_registers(S::kTile) >= (S::kMmaTiles > 1 && S::kCanSplit ? 48 : 40);
     uint32_t table_offsets;  // The even channel's two steps, then the odd one's.
     float2 tables[4];
 
