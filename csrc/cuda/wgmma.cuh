@@ -26,14 +26,9 @@ __device__ __forceinline__ uint64_t describe_constant_tile(uint32_t address) {
   return (address & 0x3ffff) >> 4;
 }
 
-// Descriptors count units of 16 bytes. Only the low word changes; saying so saves the carry, which
-// the compiler would bring back if this were C++.
+// Descriptors count units of 16 bytes. Only the low word changes; saying so saves the carry.
 __device__ __forceinline__ uint64_t advance_tile_by_units(uint64_t descriptor, uint32_t units) {
-  asm("{ .reg .b32 low, high; mov.b64 {low, high}, %0; add.u32 low, low, %1;"
-      "  mov.b64 %0, {low, high}; }"
-      : "+l"(descriptor)
-      : "r"(units));
-  return descriptor;
+  return (descriptor & 0xffffffff00000000) | (static_cast<uint32_t>(descriptor) + units);
 }
 
 __device__ __forceinline__ uint64_t advance_tile(uint64_t descriptor, uint32_t bytes) {

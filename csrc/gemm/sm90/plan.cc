@@ -62,13 +62,13 @@ KernelPlan Launch::plan(TileSize size, const Routing& routing, const cuda::Raste
 
 cuda::Prefetch Launch::prefetch(int tiles_n, int k_stages, int stage_weight_bytes,
                                 const DeviceInfo& device) const {
-  // The first row of tiles prefetches, a little ahead of the memory bus. Large weights gain
+  // The first row of tiles prefetches, at the pace of the memory bus. Large weights gain
   // nothing: their prefetches only slow the kernel that is still running.
   const int64_t ctas = int64_t{tiles_n} * cluster.n * cluster.k;
   const double step_bytes =
       1.0 * std::min<int64_t>(ctas, device.processors * resident) * stage_weight_bytes;
   return {ctas * k_stages / cluster.k * stage_weight_bytes <= device.l2_bytes / 4,
-          static_cast<int>(0.7 * step_bytes / device.memory_bytes_per_second * device.clock_hz)};
+          static_cast<int>(step_bytes / device.memory_bytes_per_second * device.clock_hz)};
 }
 
 int processors_for_clusters(const DeviceInfo& device, int cluster_size) {

@@ -10,14 +10,16 @@ namespace paddle_tune::gemm {
 // Each method is for one whole warp.
 class WorkQueue {
  public:
-  __device__ explicit WorkQueue(uint32_t slots) : slots_(slots) {}
+  // `lanes` of each reading warp arrive: see cuda::Pipeline.
+  __device__ explicit WorkQueue(uint32_t slots, int lanes = cuda::kWarpSize)
+      : slots_(slots), lanes_(lanes) {}
 
   // By one lane of each warp.
   __device__ void init(int warp, int reading_warps) {
     count_ = warp;
     if (count_ >= kQueuedWork) return;
     cuda::init_barrier(full(), 1);
-    cuda::init_barrier(empty(), reading_warps * cuda::kWarpSize);
+    cuda::init_barrier(empty(), reading_warps * lanes_);
   }
 
   __device__ void push(const Work& work) {
@@ -66,9 +68,9 @@ class WorkQueue {
     return work;
   }
 
-  // Every lane arrives for itself, which is an order that racecheck can follow.
   __device__ void release() {
-    cuda::arrive(empty());
+    if (lanes_ < cuda::kWarpSize) __syncwarp();
+    cuda::arrive_if(cuda::lane_index() < lanes_, empty());
     ++count_;
   }
 
@@ -83,6 +85,7 @@ class WorkQueue {
   __device__ uint32_t empty() const { return full() + cuda::kBarrierBytes; }
 
   uint32_t slots_;
+  int lanes_;
   unsigned count_ = 0;
 };
 

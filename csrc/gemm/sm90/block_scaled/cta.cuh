@@ -50,7 +50,7 @@ struct Cta : cuda::ClusterPlace {
   }
 
   __device__ WorkQueue work_queue() const {
-    return WorkQueue(barriers().ring + cuda::kAllBarrierBytes);
+    return WorkQueue(barriers().ring + cuda::kAllBarrierBytes, p.arriving_lanes);
   }
 
   // Calls use(scheduler) with the one for the call's row layout.
