@@ -30,9 +30,12 @@ struct Cta : cuda::ClusterPlace {
   __device__ Cta(const Params& params, uint32_t shared_base)
       : ClusterPlace(params.cluster), p(params), shared(shared_base) {}
 
+  __device__ int arriving_lanes() const {
+    return kSwapped ? cuda::kWarpSize : kResident > 1 ? 1 : p.arriving_lanes;
+  }
   __device__ cuda::Barriers barriers() const { return {shared + p.shared.barriers}; }
   __device__ cuda::Pipeline pipeline() const {
-    return {barriers().ring, p.stages, sharers(), p.arriving_lanes};
+    return {barriers().ring, p.stages, sharers(), arriving_lanes()};
   }
 
   __device__ uint32_t x(int stage) const { return shared + stage * kStageBytes; }
@@ -50,7 +53,7 @@ struct Cta : cuda::ClusterPlace {
   }
 
   __device__ WorkQueue work_queue() const {
-    return WorkQueue(barriers().ring + cuda::kAllBarrierBytes, p.arriving_lanes);
+    return WorkQueue(barriers().ring + cuda::kAllBarrierBytes, arriving_lanes());
   }
 
   // Calls use(scheduler) with the one for the call's row layout.

@@ -47,11 +47,9 @@ class UnswappedConsumer {
   __device__ int stages() const { return cta_.p.k_stages.each; }
   __device__ bool has_tokens(const Work& work) const { return work.tokens > first_token_; }
 
-  // CTAs that share a multiprocessor are one register short: under nvcc 13, only the larger ones.
+  // Under nvcc 12, CTAs that share a multiprocessor are one register short.
   __device__ void release(int stage) const {
-    if (B::kResident > 1 && (B::kTokens > cuda::kWgmmaRows || __CUDACC_VER_MAJOR__ < 13)) {
-      return pipeline_.release_from_scratch(stage);
-    }
+    if (B::kResident > 1 && __CUDACC_VER_MAJOR__ < 13) return pipeline_.release_from_scratch(stage);
     pipeline_.release(stage);
   }
 
