@@ -156,7 +156,7 @@ def main() -> int:
     )
     args = parser.parse_args()
     folder = args.folder.resolve()
-    chosen = steps(folder) | steps_on_models(folder, args.moe_model, args.checkpoint)
+    chosen = steps_on_models(folder, args.moe_model, args.checkpoint) | steps(folder)
     if lacking := [name for name in args.only or () if name not in chosen]:
         parser.error(
             f"{lacking[0]} needs {'--checkpoint' if lacking[0] == 'logits' else '--moe-model'}"
