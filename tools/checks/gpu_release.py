@@ -175,6 +175,8 @@ def main() -> int:
                 if not run(step, args.folder / f"{name}.txt"):
                     failed.append(name)
                 print(f"== {name} took {time.monotonic() - start:.0f} s", flush=True)
+    except KeyboardInterrupt:
+        parser.exit(130, f"interrupted; the finished steps are in {args.folder}\n")
     except OSError as error:
         parser.exit(2, f"{error.filename}: {error.strerror}\n")
     verdict = f"FAILED: {', '.join(failed)}" if failed else "passed"
