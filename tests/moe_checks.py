@@ -157,7 +157,7 @@ class MoeChecks:
     @pytest.mark.parametrize("activation", [{}, CLAMPED], ids=["silu", "clamped"])
     def test_swiglu_on_ragged_rows(self, rng, dtype, groupsize, activation):
         device = self.device
-        for m, k in (1, 16), (37, 720), (3, 18448):
+        for m, k in (1, 16), (37, 720), (3, 18448), (600, 2064):
             x = rng.normal(0, 2, (m, 2 * k)).astype(reference.DTYPES[dtype])
             x[0, :2] = -200, 9
             results = quantized(device, _core.swiglu_fp8, device.put(x), k, groupsize, **activation)
