@@ -63,14 +63,31 @@ def test_any_tensor_of_another_shape_or_dtype_changes_nothing(front, rng, kind):
 def test_any_missing_tensor_is_refused_until_it_comes(front, rng, kind, depth):
     source = filled(front.nn, rng, kind)
     state, expected = source.state_arrays(), output(front, source, kind)
-    for name in without(state, "layout_version"):
-        for layer in empty(front.nn, kind), filled(front.nn, rng, kind):
+    is_version_1 = "settings" not in state  # The next test has what that version lets pass.
+    for name in without(state, "layout_version", *["bias"] * is_version_1):
+        for layer in empty(front.nn, kind), *[filled(front.nn, rng, kind)] * (not is_version_1):
             load(front, layer, without(state, name), depth)
             for it in layer, copy.deepcopy(layer):
                 with pytest.raises(ValueError, match=f"lacks its {name};"):
                     output(front, it, kind)
             load(front, layer, {name: state[name]}, depth)
             assert front.same_bits(output(front, layer, kind), expected)
+
+
+@every_depth
+def test_version_1_takes_the_partial_loads_that_the_first_release_took(front, rng, depth):
+    def check(layer, state):
+        expected = output(front, front.nn.W4A8Linear.from_state_dict(state), "linear")
+        assert front.same_bits(output(front, layer, "linear"), expected)
+
+    state, other = (filled(front.nn, rng, "linear").state_arrays() for _ in range(2))
+    layer = empty(front.nn, "linear")
+    load(front, layer, without(state, "bias"), depth)
+    check(layer, state | {"bias": np.zeros_like(state["bias"])})
+    for name in "bias", "scale", "weight":
+        load(front, layer, {name: other[name]}, depth)
+        state[name] = other[name]
+        check(layer, state)
 
 
 @every_kind
@@ -86,7 +103,7 @@ def test_a_shard_for_each_tensor(front, rng, kind, order):
 def test_a_new_layer_whose_keys_have_another_prefix(front, rng):
     source, layer = filled(front.nn, rng, "linear"), empty(front.nn, "linear")
     load(front, layer, {f"model.{name}": it for name, it in source.state_arrays().items()})
-    with pytest.raises(ValueError, match="lacks its weight, scale, bias; check the keys' prefix"):
+    with pytest.raises(ValueError, match="lacks its weight, scale; check the keys' prefix"):
         output(front, layer, "linear")
     layer.weight, layer.scale, layer.bias = source.weight, source.scale, source.bias
     assert front.same_bits(output(front, layer, "linear"), output(front, source, "linear"))

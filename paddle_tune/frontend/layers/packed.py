@@ -137,7 +137,12 @@ class PackedLayer:
                     f"the state dict has {prefix}{name}, but this layer has none; {state.REMAKE}"
                 )
         needed = [name for name in ours if name not in state.MARKS]
-        if not self._awaited and any(name in given for name in needed):
+        if self._state_version() == state.PLAIN_VERSION:
+            # 0.1.0 let a load leave any tensor as it was, and a bias at zero. Only weights or
+            # scales that were never given make its answer wrong.
+            unset = [it for it in self._blank if it != "bias" and it not in given]
+            self._awaited = [name for name in unset if self._is_zero(ours[name])]
+        elif not self._awaited and any(name in given for name in needed):
             self._awaited += [name for name in needed if name not in given]
         elif not self._awaited:
             scale = next(name for name in needed if name.endswith("scale"))
