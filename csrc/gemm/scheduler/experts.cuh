@@ -132,12 +132,19 @@ class ExpertScheduler : TileWalk<T> {
   int begin_, end_;  // This lane's tiles.
 };
 
-// Calls use(scheduler) with the one for a dense, masked or offsets layout.
+// Calls use(scheduler) with the one for a masked or offsets layout.
+template <class T, class Use>
+__device__ __forceinline__ void with_expert_scheduler(const TileSpace& space, CtaPlace place,
+                                                      Use use) {
+  if (space.routing.experts <= cuda::kWarpSize) return use(ExpertScheduler<T, 1>(space, place));
+  use(ExpertScheduler<T, 8>(space, place));
+}
+
+// Likewise, or for the dense layout.
 template <class T, class Use>
 __device__ __forceinline__ void with_scheduler(const TileSpace& space, CtaPlace place, Use use) {
   if (space.routing.layout == RowLayout::kDense) return use(DenseScheduler<T>(space, place));
-  if (space.routing.experts <= cuda::kWarpSize) return use(ExpertScheduler<T, 1>(space, place));
-  use(ExpertScheduler<T, 8>(space, place));
+  with_expert_scheduler<T>(space, place, use);
 }
 
 }  // namespace paddle_tune::gemm

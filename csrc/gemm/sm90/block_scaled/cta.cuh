@@ -10,7 +10,10 @@
 
 namespace paddle_tune::gemm::block_scaled {
 
-template <int kIndex>
+// An unswapped tile has a second kernel, kOffsets, for the offsets layout. That one clips its TMA
+// stores and arrives with every lane (see cuda::Pipeline). Choosing either at run time would slow
+// the other layouts.
+template <int kIndex, bool kOffsets>
 struct Cta : cuda::ClusterPlace {
   static constexpr Tile kTile = kTiles[kIndex];
   static constexpr bool kSwapped = kTile.swapped, kMovesRegisters = kTile.moves_registers();
@@ -23,6 +26,7 @@ struct Cta : cuda::ClusterPlace {
   static constexpr bool kHasHalves = kTile.has_halves();
   static constexpr int kTokenStep = kTokens;
   static constexpr int kBoxBuffers = kTile.boxes;
+  static constexpr int kArrivingLanes = kSwapped || kOffsets ? cuda::kWarpSize : 1;
 
   const Params& p;
   uint32_t shared;
@@ -30,12 +34,9 @@ struct Cta : cuda::ClusterPlace {
   __device__ Cta(const Params& params, uint32_t shared_base)
       : ClusterPlace(params.cluster), p(params), shared(shared_base) {}
 
-  __device__ int arriving_lanes() const {
-    return kSwapped ? cuda::kWarpSize : kResident > 1 ? 1 : p.arriving_lanes;
-  }
   __device__ cuda::Barriers barriers() const { return {shared + p.shared.barriers}; }
   __device__ cuda::Pipeline pipeline() const {
-    return {barriers().ring, p.stages, sharers(), arriving_lanes()};
+    return {barriers().ring, p.stages, sharers(), kArrivingLanes};
   }
 
   __device__ uint32_t x(int stage) const { return shared + stage * kStageBytes; }
@@ -53,13 +54,14 @@ struct Cta : cuda::ClusterPlace {
   }
 
   __device__ WorkQueue work_queue() const {
-    return WorkQueue(barriers().ring + cuda::kAllBarrierBytes, arriving_lanes());
+    return WorkQueue(barriers().ring + cuda::kAllBarrierBytes, kArrivingLanes);
   }
 
   // Calls use(scheduler) with the one for the call's row layout.
   template <class Use>
   __device__ __forceinline__ void with_scheduler(Use use) const {
     const CtaPlace place{cuda::cluster_index(), rank_m, rank_n};
+    if constexpr (kOffsets) return with_expert_scheduler<Cta>(p, place, use);
     if constexpr (kTokens == kContiguousRows) {
       if (p.routing.layout == RowLayout::kContiguous)
         return use(ContiguousScheduler<Cta>(p, place));
@@ -75,7 +77,7 @@ struct Cta : cuda::ClusterPlace {
 
   // Where a box of the tile goes in the output, from this row of the tile on.
   __device__ cuda::Coordinates out_at(const Work& work, int channel, int row) const {
-    if (p.routing.layout != RowLayout::kOffsets) return {channel, work.token + row, matrix(work)};
+    if constexpr (!kOffsets) return {channel, work.token + row, matrix(work)};
     return cuda::clipped_rows(channel, work.token + row, work.tokens - row, kTokens);
   }
 

@@ -58,10 +58,6 @@ std::string why_choice_unusable(const Choice& choice, const Problem& problem,
   if (cluster.k > 1 && (!tile.swapped || problem.layout != Layout::kDense)) {
     return "split_k needs a swapped tile and the dense layout";
   }
-  // Those always arrive with one lane, since even the choice costs them 5%.
-  if (problem.layout == Layout::kOffsets && !tile.swapped && tile.resident > 1) {
-    return "the offsets layout takes tile_n=64 only with tile_swapped=1";
-  }
   if (problem.layout == Layout::kContiguous && tile.tokens != kBlock) {
     return "the contiguous layout needs tile_m=128";
   }
@@ -186,9 +182,6 @@ class WgmmaFamily : public Family {
     p.prefetch = choice.prefetch(p.raster.tiles_n * std::llround(experts), k_stages,
                                  tile.channels * kBlock, device);
     p.weights_read_once = rows <= tile.tokens * choice.cluster.m;
-    // Every lane's arrival costs unswapped tiles about 1%. The offsets layout pays that, so that
-    // racecheck can run on each of its configs.
-    p.arriving_lanes = problem.layout == Layout::kOffsets ? 32 : 1;
     p.out_outgrows_l2 = 2 * experts * rows * problem.n > device.l2_bytes / 2;
 
     const int ctas = p.cluster.size();
@@ -197,7 +190,7 @@ class WgmmaFamily : public Family {
                                   : p.raster.tiles_m * matrices;
     const int64_t most = tile_rows * p.raster.tiles_n * (tile.has_halves() ? 2 : 1);
     p.clusters = p.cluster.k > 1 ? most : std::min<int64_t>(most, choice.wave(device));
-    cuda::launch_kernel(kernel_for(choice.tile), &p,
+    cuda::launch_kernel(kernel_for(choice.tile, problem.layout), &p,
                         {int64_t{p.clusters} * ctas, tile.threads(), p.shared.total, ctas}, device,
                         stream);
   }

@@ -1,4 +1,4 @@
-// The Hopper block-scaled fp8 kernel, for dense, contiguous and masked layouts.
+// The Hopper block-scaled fp8 kernel, for every row layout.
 //
 //   find_work warp: reads the routing --> a queue of tiles, which every other warp reads
 //   load_operands warp: x [tokens, 128] and weights [channels, 128], by TMA  --+
@@ -71,16 +71,19 @@ __global__ void __launch_bounds__(B::kThreads, B::kResident)
   }
 }
 
-template <int... kIndices>
+template <bool kOffsets, int... kIndices>
 const void* instance(int tile, std::integer_sequence<int, kIndices...>) {
-  const void* const instances[] = {reinterpret_cast<void*>(block_scaled_kernel<Cta<kIndices>>)...};
+  const void* const instances[] = {reinterpret_cast<void*>(
+      block_scaled_kernel<Cta<kIndices, kOffsets && !kTiles[kIndices].swapped>>)...};
   return instances[tile];
 }
 
 }  // namespace
 
-const void* kernel_for(int tile) {
-  return instance(tile, std::make_integer_sequence<int, kTileCount>{});
+const void* kernel_for(int tile, RowLayout layout) {
+  constexpr auto kIndices = std::make_integer_sequence<int, kTileCount>{};
+  return layout == RowLayout::kOffsets ? instance<true>(tile, kIndices)
+                                       : instance<false>(tile, kIndices);
 }
 
 }  // namespace paddle_tune::gemm::block_scaled

@@ -61,12 +61,11 @@ struct SharedLayout {
 struct Params : KernelPlan {
   Args args;
   SharedLayout shared;
-  int arriving_lanes;  // See cuda::Pipeline. Only for unswapped tiles with one resident CTA.
   bool out_outgrows_l2;
   CUtensorMap x[kTokenLevels];  // Swapped: boxes of 16 << i tokens. Else only the first.
   CUtensorMap weight, half_weight, out;
 };
 
-const void* kernel_for(int tile);
+const void* kernel_for(int tile, RowLayout layout);
 
 }  // namespace paddle_tune::gemm::block_scaled
