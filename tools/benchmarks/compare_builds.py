@@ -23,7 +23,7 @@ from suite.summary import markdown, notify
 
 REGIME_LIMIT, CELL_LIMIT = 1.01, 1.04
 ROUNDS, GRAPH_US = 12, 400
-# Where a short call's weights lie can cost it 7%, even with the same kernel. So a cell that differs
+# A short call can differ by several percent once, even with the same kernel. So a cell that differs
 # by more than this, either way, is tried again in new processes, and gets the median.
 DOUBTFUL, RETRIALS = 0.02, 2
 ANSWER_SECONDS = 120  # A wrong barrier hangs.
@@ -75,7 +75,7 @@ class Build:
         self.replay()  # The first one uploads the graph.
 
     def replay(self) -> float:
-        return self.timing.elapsed_us(self.timing.replay(self.graph))
+        return self.timing.lone_replay_us(self.graph)
 
 
 def serve(pipe: Connection) -> None:

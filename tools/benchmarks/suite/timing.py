@@ -19,6 +19,7 @@ LONG_CALL_ROUNDS = 31  # Their times swing with the card's power control.
 LONG_CALL_US = 200
 # After heavy work a card runs slower for about 0.1 s, and a short call takes up to 17% longer.
 REST_SECONDS = 0.15
+HEAD_START_CLOCKS = 600_000  # About 300 us.
 # The peers have dependent launch, as we do, but leave it off unless asked.
 LAUNCHES = {"dependent": True, "plain": False}
 
@@ -139,6 +140,13 @@ def elapsed_us(events: tuple[torch.cuda.Event, torch.cuda.Event]) -> float:
     start, end = events
     end.synchronize()
     return float(start.elapsed_time(end)) * 1e3
+
+
+def lone_replay_us(graph: torch.cuda.CUDAGraph) -> float:
+    """On an idle card. A host that has just woken takes longer to send the graph than the ballast
+    lasts, and without a head start the card's wait for it would be timed too."""
+    torch.cuda._sleep(HEAD_START_CLOCKS)
+    return elapsed_us(replay(graph))
 
 
 def capture(contender: Contender, calls: int, between: Between) -> torch.cuda.CUDAGraph:
