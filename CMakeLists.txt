@@ -68,6 +68,8 @@ target_link_libraries(paddle_tune_core PRIVATE Threads::Threads ${CMAKE_DL_LIBS}
 # GCC vectorises the CPU kernels' selects only if they cannot trap.
 target_compile_options(paddle_tune_core PRIVATE
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-psabi;-ffp-contract=fast;-fno-trapping-math>")
+# A weight format that a switch leaves out would be read as another.
+target_compile_options(paddle_tune_core PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-Werror=switch>")
 # Our static cudart stays hidden, so it cannot be mixed up with a framework's.
 target_link_options(paddle_tune_core PRIVATE LINKER:--exclude-libs,ALL)
 

@@ -162,10 +162,31 @@ void multiply_tile(const Args& args, const cpu::Tile& tile, const cpu::Tiling& t
   const auto with = [&](auto columns) {
     cpu::multiply_tile(CpuOperands<decltype(columns)>{args}, tile, args.problem.k, tiling);
   };
-  if (args.problem.format == Format::kInt4) return with(Int4Columns{});
-  if (args.problem.format == Format::kMxfp4) return with(Mxfp4Columns{});
-  if (args.problem.format == Format::kRoundedInt4) return with(RoundedInt4Columns{});
-  args.weights_are_unsigned ? with(Int8Columns<uint8_t>{}) : with(Int8Columns<int8_t>{});
+  switch (args.problem.format) {
+    case Format::kInt4:
+      return with(Int4Columns{});
+    case Format::kMxfp4:
+      return with(Mxfp4Columns{});
+    case Format::kRoundedInt4:
+      return with(RoundedInt4Columns{});
+    case Format::kInt8:
+    case Format::kInt8Transposed:
+      return args.weights_are_unsigned ? with(Int8Columns<uint8_t>{}) : with(Int8Columns<int8_t>{});
+  }
+}
+
+int64_t decode_scale_bytes_of_channel(const Problem& problem) {
+  switch (problem.format) {
+    case Format::kMxfp4:
+      return 2 * ceil_div(problem.k, 2 * kMxfp4Groupsize);
+    case Format::kRoundedInt4:
+      return kRoundedTableBytes * ceil_div(problem.k, kRoundedGroupsize);
+    case Format::kInt4:
+    case Format::kInt8:
+    case Format::kInt8Transposed:
+      break;
+  }
+  return 0;
 }
 
 // One expert's share of a call, as a dense call of its own.
@@ -181,8 +202,7 @@ Args args_of_expert(const Args& args, const ExpertRows& rows) {
   own.x = skip(args.x, rows.first * problem.x_row_bytes());
   own.weight = skip(args.weight, channels * problem.k * weight_bits(problem.format) / 8);
   own.scale = skip(args.scale, scale_bytes);
-  own.decode_scales =
-      skip(args.decode_scales, channels * 2 * ceil_div(problem.k, 2 * kMxfp4Groupsize));
+  own.decode_scales = skip(args.decode_scales, channels * decode_scale_bytes_of_channel(problem));
   own.zero_points = skip(args.zero_points, scale_bytes);
   own.bias = skip(args.bias, channels * size_of(args.bias_dtype));
   if (args.x_scale) own.x_scale += rows.first;

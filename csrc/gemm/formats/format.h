@@ -3,6 +3,7 @@
 
 namespace paddle_tune::gemm {
 
+// Choose among them with a switch that has no default, so that a new one must be named to compile.
 enum class Format : int {
   kInt4,            // See int4.h.
   kMxfp4,           // See mxfp4.h.
@@ -18,7 +19,16 @@ struct DecodeScales {
 };
 
 constexpr int weight_bits(Format format) {
-  return format == Format::kInt8 || format == Format::kInt8Transposed ? 8 : 4;
+  switch (format) {
+    case Format::kInt4:
+    case Format::kMxfp4:
+    case Format::kRoundedInt4:
+      break;
+    case Format::kInt8:
+    case Format::kInt8Transposed:
+      return 8;
+  }
+  return 4;
 }
 
 }  // namespace paddle_tune::gemm

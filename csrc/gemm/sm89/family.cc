@@ -1,6 +1,7 @@
 // The portable family: its configs, what they cost, and their launch.
 #include <cmath>
 
+#include "core/error.h"
 #include "cuda/launch.h"
 #include "gemm/formats/int4.h"
 #include "gemm/gpu/planning.h"
@@ -93,6 +94,7 @@ class MmaFamily : public Family {
 
   void launch(const Config& config, const Args& args, const DeviceInfo& device,
               Stream stream) const override {
+    if (args.problem.format != Format::kInt4) fail("the portable kernel decodes only int4");
     const MmaChoice choice = MmaChoice::of(config);
     const MmaTile& tile = choice.shape();
     const Problem& problem = args.problem;

@@ -147,10 +147,18 @@ void run(const Form& form, Operands& operands, const CallOptions& options) {
   args.out = out.data;
   args.out_dtype = out.dtype;
   args.out_scale = operands.out_scale;
-  if (form.format == Format::kMxfp4) return launch<Mxfp4Op>(args, out.device, options);
-  if (form.format == Format::kRoundedInt4) return launch<RoundedInt4Op>(args, out.device, options);
-  if (form.has_experts()) return launch<GroupedInt4Op>(args, out.device, options);
-  launch<Int4Op>(args, out.device, options);
+  switch (form.format) {
+    case Format::kInt4:
+      if (form.has_experts()) return launch<GroupedInt4Op>(args, out.device, options);
+      return launch<Int4Op>(args, out.device, options);
+    case Format::kMxfp4:
+      return launch<Mxfp4Op>(args, out.device, options);
+    case Format::kRoundedInt4:
+      return launch<RoundedInt4Op>(args, out.device, options);
+    case Format::kInt8:
+    case Format::kInt8Transposed:
+      fail("8-bit weights go to mixed_mm");
+  }
 }
 
 template <Format kFormat, RowLayout kLayout>

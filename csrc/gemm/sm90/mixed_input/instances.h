@@ -22,11 +22,18 @@ extern const Instances kMxfp4, kRoundedInt4;
 extern const Instances kInt8Float16[2], kInt8BFloat16[2];  // [K,N], then transposed.
 
 inline const Instances& instances_for(const Problem& problem) {
-  if (problem.format == Format::kMxfp4) return kMxfp4;
-  if (problem.format == Format::kRoundedInt4) return kRoundedInt4;
-  if (problem.format != Format::kInt4) {
-    const auto& both = problem.x_dtype == DType::kFloat16 ? kInt8Float16 : kInt8BFloat16;
-    return both[problem.format == Format::kInt8Transposed];
+  const auto& int8 = problem.x_dtype == DType::kFloat16 ? kInt8Float16 : kInt8BFloat16;
+  switch (problem.format) {
+    case Format::kMxfp4:
+      return kMxfp4;
+    case Format::kRoundedInt4:
+      return kRoundedInt4;
+    case Format::kInt8:
+      return int8[0];
+    case Format::kInt8Transposed:
+      return int8[1];
+    case Format::kInt4:
+      break;
   }
   if (problem.groupsize == 0) return kInt4Channel;
   return problem.groupsize == 32   ? kInt4Group32
