@@ -1,5 +1,6 @@
 """How tensor and expert parallelism divide a model's weights among ranks."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import lcm
 from typing import TYPE_CHECKING, Literal, NamedTuple
@@ -90,6 +91,14 @@ class Layer:
     @property
     def supported(self) -> bool:
         return not self.problem
+
+
+def with_bias(layers: Sequence[Layer], form: Bias) -> list[Layer]:
+    """`form` replaces the bias of each layer that has one."""
+    return [
+        replace(layer, biases=tuple(it if it == "none" else form for it in layer.biases))
+        for layer in layers
+    ]
 
 
 @dataclass(frozen=True)

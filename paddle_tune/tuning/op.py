@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 # A count follows from the model. Keys spell it as a dot, its mark and the number.
 Experts = Annotated[int, "e"]
 
+COMMANDS = ("fp8int4", "grouped", "pretune")
 DESCRIBED: list[type["Op"]] = []
 _SAMPLED_EXPERTS = (4, 8, 16, 32, 64, 128, 256)
 _Self = TypeVar("_Self", bound="Op")
@@ -65,6 +66,10 @@ class Op:
 
     def __init_subclass__(cls) -> None:
         if "command" in vars(cls):
+            if cls.command not in COMMANDS:
+                raise ValueError(
+                    f"{cls.__name__}.command is {cls.command!r}; use {', '.join(COMMANDS)}"
+                )
             DESCRIBED.append(cls)
 
     @property

@@ -9,10 +9,8 @@ from functools import lru_cache
 from paddle_tune.errors import InputError, excerpt
 from paddle_tune.store.cell import Cell
 from paddle_tune.tuning import workloads
-from paddle_tune.tuning.op import DESCRIBED, Op
+from paddle_tune.tuning.op import COMMANDS, DESCRIBED, Op
 from paddle_tune.tuning.workloads.protocol import Workload
-
-COMMANDS = ("fp8int4", "grouped", "pretune")
 
 for _module in pkgutil.iter_modules(workloads.__path__):
     importlib.import_module(f"{workloads.__name__}.{_module.name}")

@@ -71,6 +71,7 @@ def ops_of(
     if command == "grouped":
         return _in_layouts(registry.variants(command), layouts or _SERVER_LAYOUTS)
     allowed = {name: [value] for name, value in (weights or Weights()).attributes().items()}
+    allowed["format"].append(None)
     return _in_layouts(registry.variants(command, **allowed), layouts)
 
 
@@ -97,9 +98,10 @@ def plan_model(
         elif any(layer.variant for layer in layers) and not _stays_as_stored(layers, command):
             own = without_variants(layers)
             others = "".join(f"; `{it}` tunes them as stored" for it in commands_for(layers))
+            assumed = next(op.format for op in ops if op.format)
             notes.append(
                 f"the checkpoint has no weights that `{command}` tunes, so it takes the layers "
-                f"as if they were {ops[0].format}{others}"
+                f"as if they were {assumed}{others}"
             )
         shapes += plan.model_shapes(own, ops)
         served = plan.served_layers(own, ops)

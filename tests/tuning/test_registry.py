@@ -2,17 +2,20 @@
 
 import ctypes
 import re
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
-from command_line import ROOT
+from command_line import ROOT, TINY_MODEL, run, write_json
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from paddle_tune import _core
+from paddle_tune.store import config_file
 from paddle_tune.store.cell import Cell
 from paddle_tune.tuning import output_check, registry
 from paddle_tune.tuning.arena import Arena
+from paddle_tune.tuning.op import COMMANDS, DESCRIBED, Op
 from paddle_tune.tuning.workloads.fp8_block import Fp8BlockOp
 from paddle_tune.tuning.workloads.protocol import CoreWorkload, Expected, Operand
 
@@ -54,6 +57,42 @@ def test_only_the_registry_takes_a_name_apart():
     taking_apart = re.compile(r"\bop\.(partition|split|startswith|replace)\(")
     sources = (ROOT / "paddle_tune").rglob("*.py")
     assert [path.name for path in sources if taking_apart.search(path.read_text())] == []
+
+
+@pytest.fixture
+def described():
+    before = list(DESCRIBED)
+    yield
+    DESCRIBED[:] = before
+
+
+@pytest.mark.parametrize("source", ["model", "sizes"])
+@pytest.mark.parametrize("its_command", COMMANDS)
+def test_a_description_is_all_that_its_command_needs(described, tmp_path, its_command, source):
+    model = ["--model", write_json(tmp_path / "config.json", TINY_MODEL).parent]
+    shapes = model if source == "model" else ["--n", 128, "--k", 128]
+    experts = ["--experts", 2] if (its_command, source) == ("grouped", "sizes") else []
+    words = [its_command, *shapes, *experts, "--m", 1, "--device", "cpu", "--output"]
+
+    def tuned_ops(file):
+        assert run(*words, tmp_path / file).status == 0
+        (cells,) = config_file.read(tmp_path / file).configs.values()
+        return {cell.op for cell in cells}
+
+    before = tuned_ops("before.json")
+
+    @dataclass(frozen=True)
+    class NewOp(Op):
+        command = its_command
+        name = "matmul.float16.t"  # The core has it, and no command takes it unasked.
+
+    assert tuned_ops("after.json") - before == {NewOp.name}
+
+
+def test_an_unknown_command_is_refused_where_it_is_named(described):
+    with pytest.raises(ValueError, match=r"NewOp\.command is 'tune'; use fp8int4, grouped"):
+        type("NewOp", (Op,), {"command": "tune"})
+    assert registry.variants()
 
 
 class Quantising(CoreWorkload):

@@ -12,12 +12,12 @@ from paddle_tune.cli.arguments import add_choices, add_reach_arguments, reach_of
 from paddle_tune.errors import InputError
 from paddle_tune.models import Layer, load_layers
 from paddle_tune.models.presets import DEFAULT_PRESET
-from paddle_tune.models.sharding import BIASES
+from paddle_tune.models.sharding import BIASES, with_bias
 from paddle_tune.printing import notice
 from paddle_tune.store.cell import Cell, Reach
-from paddle_tune.tuning import plan, tables
-from paddle_tune.tuning.op import Call
-from paddle_tune.tuning.workloads.matmul import MatmulOp, MixedMmOp
+from paddle_tune.tuning import plan, registry, tables
+from paddle_tune.tuning.op import Call, Op
+from paddle_tune.tuning.workloads.matmul import MatmulOp
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -53,13 +53,13 @@ def run(args: argparse.Namespace) -> int:
     variant_flags = "dtype", "max-tokens", "max-reqs", "layout", "weights", "bias", "tf32"
     tuning.check_source(args, *variant_flags)
     ops = [
-        _op(args, layout == "nk", weights == "int8")
+        op
         for layout, weights in product(args.layout or ["kn"], args.weights or ["float"])
+        for op in _ops(args, layout, weights)
     ]
     layers = _layers_of_sizes(args) if args.model is None else _layers_of_model(args)
-    calls = [
-        call for op, bias in product(ops, args.bias or [None]) for call in op.calls(layers, bias)
-    ]
+    forms = [with_bias(layers, bias) for bias in args.bias] if args.bias else [layers]
+    calls = [call for op, form in product(ops, forms) for call in op.calls(form)]
     shapes, reach = plan.checked(call.shape for call in calls), reach_of(args)
     return tuning.tune_as_asked(
         args,
@@ -69,13 +69,12 @@ def run(args: argparse.Namespace) -> int:
     )
 
 
-def _op(args: argparse.Namespace, transposed: bool, int8: bool) -> MatmulOp | MixedMmOp:
-    floats = MatmulOp(args.dtype or "bfloat16", transposed, tf32=args.tf32)
-    if not int8:
-        return floats
-    if floats.dtype == "float32":
+def _ops(args: argparse.Namespace, layout: str, weights: str) -> list[Op]:
+    floats = MatmulOp(args.dtype or "bfloat16", layout == "nk", tf32=args.tf32)
+    if weights == "int8" and floats.dtype == "float32":
         raise InputError("int8 weights take 16-bit activations; use --dtype bfloat16 or float16")
-    return MixedMmOp(floats.dtype, transposed)
+    allowed = {field: [value] for field, value in vars(floats).items()}
+    return registry.variants("pretune", weights=[weights], **allowed)
 
 
 def _layers_of_sizes(args: argparse.Namespace) -> list[Layer]:

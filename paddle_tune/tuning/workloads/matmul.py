@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from paddle_tune import _core
 from paddle_tune.errors import InputError
-from paddle_tune.models.sharding import BIASES, Bias, Kind, Layer
+from paddle_tune.models.sharding import BIASES, Bias, Kind, Layer, with_bias
 from paddle_tune.store.cell import Cell
 from paddle_tune.tuning.op import Call, Op, Shape
 from paddle_tune.tuning.workloads.gather_rows import GatherRowsOp
@@ -35,7 +35,7 @@ EMBEDDING = "embedding"
 class MatmulOp(Op):
     """Also addmm, which is the variants with a bias."""
 
-    command, takes_any_size = "pretune", True
+    command, takes_any_size, weights = "pretune", True, "float"
 
     dtype: Literal["bfloat16", "float16", "float32"] = "bfloat16"
     transposed: bool = False  # Weights are [N,K].
@@ -61,13 +61,12 @@ class MatmulOp(Op):
     def recipe(self) -> str:
         return replace(self, bias="none").name
 
-    def calls(self, layers: Sequence[Layer], form: Bias | None = None) -> list[Call]:
-        """`form` replaces the bias of each layer that has one."""
+    def calls(self, layers: Sequence[Layer]) -> list[Call]:
         calls = []
         for layer in (layer for layer in layers if layer.kind in self.kinds):
             logits = layer.kind == "lm_head"
             for bias in layer.biases:
-                op = replace(self, bias=bias if bias == "none" else form or bias)
+                op = replace(self, bias=bias)
                 calls.append(Call(layer.name, Shape(op.name, layer.n, layer.k), logits))
             if logits:  # The embedding has its width.
                 row = layer.k * STORAGE[self.dtype].itemsize
@@ -80,7 +79,7 @@ class MatmulOp(Op):
 
 @dataclass(frozen=True)
 class MixedMmOp(Op):
-    command = "pretune"
+    command, weights = "pretune", "int8"
 
     dtype: Literal["bfloat16", "float16"] = "bfloat16"
     transposed: bool = False
@@ -92,10 +91,10 @@ class MixedMmOp(Op):
     def workload(self, cell: Cell, dtype: str) -> "MixedMm":
         return MixedMm(cell, dtype)
 
-    def calls(self, layers: Sequence[Layer], form: Bias | None = None) -> list[Call]:
+    def calls(self, layers: Sequence[Layer]) -> list[Call]:
         """Routers and the LM head stay floats."""
         floats = [layer for layer in layers if layer.kind not in self.kinds]
-        return super().calls(layers) + MatmulOp(self.dtype, self.transposed).calls(floats, form)
+        return super().calls(layers) + MatmulOp(self.dtype, self.transposed).calls(floats)
 
     def alternatives(self, layers: Sequence[Layer]) -> list[list[Call]]:
         return _with_each_bias(self, layers)
@@ -103,7 +102,7 @@ class MixedMmOp(Op):
 
 def _with_each_bias(op: MatmulOp | MixedMmOp, layers: Sequence[Layer]) -> list[list[Call]]:
     has_bias = any(layer.biases != ("none",) for layer in layers)
-    return [op.calls(layers), *(op.calls(layers, form) for form in BIASES if has_bias)]
+    return [op.calls(layers), *(op.calls(with_bias(layers, form)) for form in BIASES if has_bias)]
 
 
 class _Product(CoreWorkload):
