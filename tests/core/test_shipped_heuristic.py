@@ -14,7 +14,7 @@ def test_there_are_hopper_models_for_the_ops_that_gain():
     models = {model.variant: model for model in heuristic_file.read(heuristic_file.SHIPPED)}
     assert {_core.fp8int4_op(), "fp8_gemm", "fp8_grouped_contiguous"} <= models.keys()
     assert {"fp8int4_grouped.g128", "fp8fp4", "fp8fp4_grouped"} <= models.keys()
-    assert "fp8int4_rounded.g128" not in models  # Its cost model has no more regret.
+    assert {"fp8int4_rounded.g128", "fp8_grouped_masked", "fp8_grouped_offsets"} <= models.keys()
     assert {model.compute_capability for model in models.values()} == {90}
 
 
