@@ -67,7 +67,10 @@ class _Loss:
 
 
 def fit(variant: str, cells: Sequence[TimedCell], trees: int) -> Model:
-    """The cells share a compute capability. The same cells always give the same model."""
+    """The cells share a compute capability.
+
+    The same cells give the same model, unless BLAS sums in another order, as on other threads.
+    """
     loss = _Loss(cells)
     model = Model(
         variant=variant,
