@@ -1,6 +1,6 @@
-"""Tuned fp8 x int4 and fp8 grouped GEMM ops for PaddlePaddle, and their tuner.
+"""Fast GEMM kernels for serving quantised LLMs, and their tuner.
 
-Everything is imported on first use, so importing the package loads neither Paddle nor CUDA.
+Everything is imported on first use, so importing the package loads no framework and no CUDA.
 """
 
 from importlib import import_module
