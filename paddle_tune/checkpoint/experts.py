@@ -31,6 +31,7 @@ _PROJECTIONS = (
     *((fused, "down_proj") for fused in GATE_AND_UP),
 )
 _COUNT_KEYS = ("num_experts", "n_routed_experts", "moe_num_experts", "num_local_experts")
+_NUMBER = re.compile(r"(0|[1-9]\d{0,8})\.")
 
 Operands = TypeVar("Operands")
 
@@ -173,7 +174,7 @@ def _numbered(source: Checkpoint, root: str, names: Sequence[str]) -> _Found:
 
     total = 0
     for tensor in source.tensors.starting_with(f"{root}."):
-        if not (number := re.match(r"(0|[1-9]\d{0,8})\.", tensor[len(root) + 1 :])):
+        if not (number := _NUMBER.match(tensor, len(root) + 1)):
             raise unapplied(tensor, "any expert")
         total = max(total, int(number[1]) + 1)
     return _Found(total, projections, source.structure.family)

@@ -78,9 +78,9 @@ def check_same_input(matrices: Sequence[Matrix]) -> None:
             difference = f"K is {first.k} in one and {other.k} in another"
         elif other.scheme.hadamard_block_size != first.scheme.hadamard_block_size:
             difference = "their rotations differ"
-        elif not np.array_equal(_smoothing(first), _smoothing(other)):
+        elif _differ(_smoothing(first), _smoothing(other)):
             difference = "their pre_quant_scale differs"
-        elif not np.array_equal(input_order(first), input_order(other)):
+        elif _differ(input_order(first), input_order(other)):
             difference = "their activation orders (g_idx) differ"
         else:
             continue
@@ -101,6 +101,11 @@ def layer_names(name: str | Sequence[str]) -> list[str]:
 def _smoothing(matrix: Matrix) -> Any:
     factors = matrix.vector(".pre_quant_scale")
     return None if factors is None or (factors == 1).all() else factors
+
+
+def _differ(one: Any, other: Any) -> bool:
+    """Mostly both are None, which NumPy is slow to compare."""
+    return one is not other and not np.array_equal(one, other)
 
 
 def _in_order(given: Sequence[Any]) -> list[Any]:

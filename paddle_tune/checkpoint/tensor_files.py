@@ -23,6 +23,7 @@ SINGLE_FILE, USUAL_INDEX = "model.safetensors", "model.safetensors.index.json"
 _LARGEST_JSON = 256 * files.MEBIBYTE
 _NUMBERED_SHARD = re.compile(r"(.*-)(\d{1,5})(-of-0*(\d{1,5})\.safetensors)")
 _LFS_POINTER = b"version https://git-lfs"
+_LARGEST_COPIED = 64 * 1024  # Bytes. Up to here, reading a tensor is cheaper than mapping it.
 _SUSPECT_ZERO_BYTES = 8  # No real tensor of weights or scales ends a file with so many.
 
 
@@ -90,19 +91,18 @@ class TensorFiles(Tensors):
             )
 
     def header(self, name: str) -> Header:
-        if name not in self:
+        if (home := self.homes.get(name)) is None:
             raise InputError(f"{self.folder} has no tensor {name}")
-        is_new = self.homes[name] not in self._shards
-        headers = self._shard(self.homes[name]).headers
-        if is_new:
-            self._unlisted |= {it.rpartition(".")[0]: it for it in headers if it not in self}
-        if name not in headers:
-            path = self.folder / self.homes[name]
+        if (shard := self._shards.get(home)) is None:
+            shard = self._shard(home)
+            self._unlisted |= {it.rpartition(".")[0]: it for it in shard.headers if it not in self}
+        if name not in shard.headers:
+            path = self.folder / home
             raise InputError(f"{path} lacks {name}, which the index puts there; download it again")
-        return headers[name]
+        return shard.headers[name]
 
     def array(self, name: str) -> Array:
-        """A read-only view of the file, whose pages leave this process when it is dropped.
+        """Read-only. A large one is a view of the file, whose pages leave this process with it.
 
         The library's own NumPy reader knows no 8-bit floats, and cannot reshape before it slices.
         """
@@ -111,12 +111,8 @@ class TensorFiles(Tensors):
             raise changed(path)
         if dtype not in DTYPES or 0 in shape:
             raise InputError(f"the tensor {name} is {dtype} {list(shape)}, which is not read")
-        skipped, size = offset % mmap.ALLOCATIONGRANULARITY, math.prod(shape) * _bits(dtype) // 8
-        with open(path, "rb", buffering=0) as file:
-            pages = mmap.mmap(
-                file.fileno(), skipped + size, access=mmap.ACCESS_READ, offset=offset - skipped
-            )
-        return np.frombuffer(pages, DTYPES[dtype], offset=skipped).reshape(shape)
+        data = _bytes_at(path, offset, math.prod(shape) * _bits(dtype) // 8)
+        return np.frombuffer(data, DTYPES[dtype]).reshape(shape)
 
     def check_whole(self, name: str, may_be_zeros: bool) -> None:
         dtype, shape, path, offset = self.header(name)
@@ -214,6 +210,18 @@ def _read_headers(path: Path) -> dict[str, Header]:
         headers[name] = Header(dtype, shape, str(path), offset)
         offset += size
     return headers
+
+
+def _bytes_at(path: str, offset: int, size: int) -> bytes | memoryview:
+    file = os.open(path, os.O_RDONLY)
+    try:
+        if size <= _LARGEST_COPIED and len(data := os.pread(file, size, offset)) == size:
+            return data
+        skipped = offset % mmap.ALLOCATIONGRANULARITY
+        pages = mmap.mmap(file, skipped + size, access=mmap.ACCESS_READ, offset=offset - skipped)
+        return memoryview(pages)[skipped:]
+    finally:
+        os.close(file)
 
 
 @cache

@@ -12,7 +12,7 @@ from checkpoint_files import dequantized, layers, save
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from paddle_tune.checkpoint import Checkpoint, Variant, read_linear, shard_int4
+from paddle_tune.checkpoint import Checkpoint, Variant, read_linear, shard_int4, tensor_files
 from paddle_tune.checkpoint.layouts import LAYOUTS
 from paddle_tune.errors import InputError
 
@@ -57,6 +57,7 @@ def written(folder, rng, writer=CT, tensors=None, changes=None, k=384, **options
 def test_every_share_is_exact(tmp_path, rng, writer, monkeypatch):
     for layout in LAYOUTS.values():
         monkeypatch.setattr(layout, "tile", layout.tile and (48, 80))
+    monkeypatch.setattr(tensor_files, "_LARGEST_COPIED", 1024)  # So that the weights are mapped.
     w = written(tmp_path, rng, WRITERS[writer], shards=3)
     checkpoint = Checkpoint(tmp_path)
     for split, axis, tp in ("n", 0, 1), ("n", 0, 4), ("k", 1, 2), ("k", 1, 3), ("k", 1, 4):
@@ -146,6 +147,12 @@ BY_64 = {"num_bits": 4, "group_size": 64}
 ROTATION = {"config_groups": {"u": {"apply": [{"location": "input"}]}}}
 
 
+def ending_in(last, others, shape, dtype):
+    array = np.full(shape, others, dtype)
+    array[-1, -1] = last
+    return array
+
+
 @pytest.mark.parametrize(
     ("writer", "tensors", "changes", "cause"),
     [
@@ -164,6 +171,9 @@ ROTATION = {"config_groups": {"u": {"apply": [{"location": "input"}]}}}
         (partial(CT, groupsize=16), {}, {}, "group size is 16"),
         (GPTQ, {}, {"group_size": 128}, r"scales is F16 \[6,128\].*\[3,128\]"),
         (GPTQ, {}, {"checkpoint_format": "gptq_v2"}, "zero point of 7"),
+        (GPTQ, {"qzeros": ending_in(0x67777777, 0x77777777, (6, 16), np.int32)}, {}, "point of 7"),
+        (GPTQ, {"scales": ending_in(-np.inf, -65504, (6, 128), np.float16)}, {}, "infinity"),
+        (GPTQ, {"scales": ending_in(np.inf, 1, (6, 128), reference.BFLOAT16)}, {}, "infinity"),
         (GPTQ, {}, {"checkpoint_format": "marlin"}, "marlin"),
         (GPTQ, {}, {"bits": "four"}, "'bits' is 'four'"),
         (GPTQ, {}, {"quant_method": "awq"}, "AWQ checkpoint_format is 'gptq'"),

@@ -25,8 +25,11 @@ class _InWords(Matrix):
         if self.has(self.group_index):
             self.shape(self.group_index, _INDICES, k)
 
-    def unpacked(self, words: Array, rows: slice, order: Sequence[int] = range(8)) -> Array:
-        """[rows,G] from words [G,*] that hold those rows."""
+    def unpacked(self, words: Array, rows: slice, order: Sequence[int] = range(8)) -> Array | None:
+        """Zero points [rows,G] from words [G,*] that hold those rows."""
+        usual = b"\x88" if self.per_word == 8 else b"\x80"
+        if not self.scheme.asymmetric and words.tobytes() == usual * words.nbytes:
+            return None  # GPTQ stores them even so.
         data = np.ascontiguousarray(words).view(np.uint8)
         if self.per_word == 8:
             data = np.stack([data & 0x0F, data >> 4], axis=-1).reshape(len(words), -1, 8)
@@ -107,7 +110,7 @@ class Awq(_InWords):
     def scales(self, rows: slice) -> Array:
         return self.array(self.scale)[:, rows].T
 
-    def zeros(self, rows: slice) -> Array:
+    def zeros(self, rows: slice) -> Array | None:
         words = self.array(".qzeros")[:, scaled(rows, 8)]
         return self.unpacked(words, rows, _AWQ_NIBBLE_OF_CHANNEL)
 
@@ -133,7 +136,7 @@ class Gptq(_InWords):
     def scales(self, rows: slice) -> Array:
         return self.array(self.scale)[:, rows].T
 
-    def zeros(self, rows: slice) -> Array:
+    def zeros(self, rows: slice) -> Array | None:
         words = self.array(".qzeros")[:, scaled(rows, self.per_word)].view(np.uint32)
         if self.scheme.layout == "gptq":  # Version 1 subtracted this from the whole word.
             words = words + np.uint32(0x11111111 if self.per_word == 8 else 0x01010101)

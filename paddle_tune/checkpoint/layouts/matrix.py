@@ -54,7 +54,8 @@ class Matrix(ABC):
             if self.has(suffix):
                 self.shape(suffix, FLOATS, size)
         self._check_tensors()
-        self.scheme = replace(self.scheme, reordered=self.order() is not None)
+        if (reordered := self.order() is not None) != self.scheme.reordered:
+            self.scheme = replace(self.scheme, reordered=reordered)
         self._check_zero_points(self.zeros(slice(0, min(self.n, ATOM))))
         self.x_scale()
 
@@ -74,7 +75,7 @@ class Matrix(ABC):
         return np.broadcast_to(stored, (self.n, stored.shape[1]))[rows]
 
     def zeros(self, rows: slice) -> Array | None:
-        """uint8 [rows,G]: the stored integer that stands for zero."""
+        """uint8 [rows,G]: the stored integer that stands for zero. None is `SYMMETRIC_ZERO`."""
         return None
 
     def channel_scale(self) -> float | None:
@@ -138,9 +139,10 @@ class Matrix(ABC):
 
     def shape(self, suffix: str, dtypes: Sequence[str], *wanted: int | None) -> tuple[int, ...]:
         """A tensor's shape, checked against the sizes, if any are given. None is any size."""
-        dtype, shape, *_ = self.tensors.header(self.full_name(suffix))
-        sizes_fit = len(shape) == len(wanted) and all(
-            size in (None, found) for size, found in zip(wanted, shape, strict=True)
+        dtype, shape, _, _ = self.tensors.header(name := self.full_name(suffix))
+        sizes_fit = shape == wanted or (
+            len(shape) == len(wanted)
+            and all(size in (None, found) for size, found in zip(wanted, shape, strict=True))
         )
         if dtype not in dtypes or 0 in shape or (wanted and not sizes_fit):
             sizes = ",".join("any" if size is None else str(size) for size in wanted)
@@ -149,7 +151,7 @@ class Matrix(ABC):
                 f"the {self.scheme.layout} layout needs {' or '.join(dtypes)} [{sizes or '...'}]; "
                 "check the checkpoint's quantisation settings"
             )
-        self.claimed.add(self.full_name(suffix))
+        self.claimed.add(name)
         return shape
 
     def check_scales(self, n: int, k: int) -> None:
@@ -238,8 +240,11 @@ def finite(values: Array, what: str) -> Array:
         is_finite = (
             (values.view(np.uint8) | (0 if values.dtype == np.uint8 else 0x80)) < 255
         ).all()
+    elif values.dtype.itemsize == 2:  # NumPy converts these one at a time.
+        infinity = np.array(np.inf, values.dtype).view(np.uint16)
+        is_finite = (values.view(np.uint16) & 0x7FFF).max(initial=0) < infinity
     else:
-        is_finite = np.isfinite(values.astype(np.float32, copy=False)).all()
+        is_finite = np.isfinite(values).all()
     if not is_finite:
         raise InputError(f"its {what.lstrip('.')} holds NaN or infinity; quantise the model again")
     return values
@@ -267,7 +272,9 @@ def _in_tiles(
     corners = list(
         product(range(rows.start, rows.stop, tile[0]), range(columns.start, columns.stop, tile[1]))
     )
-    if (threads := min(len(os.sched_getaffinity(0)), _MOST_THREADS, len(corners) // 2)) > 1:
+    # Starting threads for less, as for each of many small experts, costs more than it saves.
+    threads = min(length(rows) * length(columns) // (2 * math.prod(tile)), _MOST_THREADS)
+    if threads > 1 and (threads := min(threads, len(os.sched_getaffinity(0)))) > 1:
         with ThreadPoolExecutor(threads) as pool:
             list(pool.map(fill, corners))
     else:
