@@ -37,9 +37,10 @@ class _TorchStorage(Storage):
         return np.asarray(bits.cpu().numpy())
 
     def tensor(self, array: Array, device: Any = None) -> torch.Tensor:
-        dtype = array.dtype.name
-        bits = np.ascontiguousarray(array).view(BITS.get(dtype, dtype))
-        return torch.tensor(bits, device=device).view(DTYPES[dtype])
+        return torch.tensor(_bits_of(array), device=device).view(DTYPES[array.dtype.name])
+
+    def adopted(self, array: Array, device: Any = None) -> torch.Tensor:
+        return torch.as_tensor(_bits_of(array), device=device).view(DTYPES[array.dtype.name])
 
     def moved(self, tensor: torch.Tensor, device: Any) -> torch.Tensor:
         return tensor.to(torch.device(device))
@@ -64,6 +65,10 @@ class _TorchStorage(Storage):
     def detached(self, tensor: torch.Tensor) -> torch.Tensor:
         is_plain = not (tensor.requires_grad or isinstance(tensor, torch.nn.Parameter))
         return tensor if is_plain else tensor.detach()
+
+
+def _bits_of(array: Array) -> Array:
+    return np.ascontiguousarray(array).view(BITS.get(array.dtype.name, array.dtype.name))
 
 
 class QuantizedWeight(weights.QuantizedWeight):

@@ -164,7 +164,8 @@ class QuantizedWeight:
             raise TypeError(f"the weight must be a QuantizedWeight, not {type(weight).__name__}")
         if type(weight) is cls:
             return weight if device is None else weight.to(device)
-        return cls._of_arrays(weight.format, weight._arrays(), device)
+        tensors = (it if it is None else cls._storage.tensor(it, device) for it in weight._arrays())
+        return cls(weight.format, *tensors)
 
     @classmethod
     def stack(cls: type[_Weight], weights: Iterable["QuantizedWeight"]) -> _Weight:
@@ -250,8 +251,9 @@ class QuantizedWeight:
     def _of_arrays(
         cls: type[_Weight], format: Format, arrays: Sequence[Array | None], device: Any
     ) -> _Weight:
+        """The arrays must be new, as the weight may keep their memory."""
         return cls(
-            format, *(it if it is None else cls._storage.tensor(it, device) for it in arrays)
+            format, *(it if it is None else cls._storage.adopted(it, device) for it in arrays)
         )
 
     def _arrays(self) -> list[Array | None]:

@@ -38,6 +38,10 @@ class Storage:
         """The array on a device, or on the default one."""
         return self.moved(array, device or "cpu")
 
+    def adopted(self, array: Array, device: Any = None) -> Any:
+        """As `tensor`, for a new array that nothing else holds, and whose memory it may keep."""
+        return self.tensor(array, device)
+
     def moved(self, tensor: Any, device: Any) -> Any:
         if device != "cpu":
             raise InputError(

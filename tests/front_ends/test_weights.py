@@ -45,6 +45,14 @@ def test_gemm_and_the_linear_layer(front, rng, format, dtype):
     assert layer.quantized_weight.codes.data_ptr() == w.codes.data_ptr()
 
 
+def test_a_converted_weight_has_its_own_memory(front, rng):
+    given, _ = random_weight(rng, Format.of(), K, N)
+    w = front.ops.QuantizedWeight.of(given, front.device)
+    before = front.array(w.dequantize())
+    given.codes[...] = 0
+    np.testing.assert_array_equal(front.array(w.dequantize()), before)
+
+
 @every_packing
 def test_both_grouped_layouts(front, rng, format):
     (w, values), x = on(front, rng, format, E, K, N), normal(rng, E, 4, K, dtype=BFLOAT16)

@@ -9,7 +9,12 @@ from paddle_tune.weights import Format, QuantizedWeight
 
 
 def packed(
-    plain: PlainWeights, input_format: str | None, round_small_groups: bool, source: Any
+    plain: PlainWeights,
+    input_format: str | None,
+    round_small_groups: bool,
+    source: Any,
+    weight_type: type[QuantizedWeight] = QuantizedWeight,
+    device: Any = None,
 ) -> QuantizedWeight:
     """`source` is the checkpoint, of which each says only once that its activations differ."""
     variant = plain.variant
@@ -19,8 +24,8 @@ def packed(
             _say_once(str(getattr(source, "folder", source)), variant.notice)
     if variant.format == "fp8_block":  # It is stored as the kernels read it.
         format = Format.of(variant.format, input_format)
-        return QuantizedWeight(format, plain.elements, plain.scales)
-    return QuantizedWeight.pack(
+        return weight_type.of(QuantizedWeight(format, plain.elements, plain.scales), device)
+    return weight_type.pack(
         plain.elements,
         plain.scales,
         plain.zero_points,
@@ -29,6 +34,7 @@ def packed(
         groupsize=variant.groupsize,
         input_format=input_format,
         round_small_groups=round_small_groups,
+        device=device,
     )
 
 

@@ -189,7 +189,8 @@ class LinearLayer(LoadingLayer):
         with naming(*[name] if isinstance(name, str) else name):
             if static_x_scale and plain.x_scale is None:
                 raise InputError("it stores no activation scale; leave out static_x_scale")
-            w = packed(plain, cls._input_format(input_format), round_small_groups, folder)
+            input_format, kind = cls._input_format(input_format), cls._shared.weight_type
+            w = packed(plain, input_format, round_small_groups, folder, kind, device)
         return cls.from_weight(
             w,
             plain.bias,
@@ -199,7 +200,6 @@ class LinearLayer(LoadingLayer):
             x_scale=plain.x_scale if static_x_scale else None,
             output_columns=plain.output_columns,
             in_features=plain.in_features,
-            device=device,
         )
 
     @property

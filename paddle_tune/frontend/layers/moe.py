@@ -107,13 +107,14 @@ class MoeLayer(LoadingLayer):
         """
         cls._shared.checked.flag("round_small_groups", round_small_groups)
         experts = plain_experts(folder, prefix, tp=tp, ep=ep, rank=rank)
+        input_format, kind = cls._input_format(input_format), cls._shared.weight_type
         weights, others = [], {"gate_up_input_columns": experts.gate_up.input_columns}
         for gemm, plain in ("gate_up", experts.gate_up), ("down", experts.down):
             with naming(f"{prefix}'s {gemm}"):
                 if gemm == "gate_up" and plain.hadamard_block_size:
                     raise InputError("it has a Hadamard step, which experts take only for down")
-                w = packed(plain, cls._input_format(input_format), round_small_groups, folder)
-            weights.append(cls._shared.weight_type.of(w, device))
+                w = packed(plain, input_format, round_small_groups, folder, kind, device)
+            weights.append(w)
             others |= {f"{gemm}_bias": plain.bias, f"{gemm}_pre_quant_scale": plain.pre_quant_scale}
         activation = _GEGLUS.get(experts.activation) or Swiglu(
             experts.swiglu_alpha, experts.swiglu_limit or math.inf, _UP_OFFSETS[experts.activation]
