@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 from paddle_tune.frontend.arguments import Checks
-from paddle_tune.frontend.calls import caller
 from paddle_tune.frontend.framework import Framework
 from paddle_tune.weights import QuantizedWeight
 from paddle_tune.weights.tiles import refuse_flat_slice
@@ -13,11 +12,12 @@ Tensor = TypeVar("Tensor", bound=Any)
 
 
 class OpsBase(Generic[Tensor]):
+    call: Callable[..., list[Tensor]]  # Each framework sets its own.
+
     def __init__(self, framework: Framework, weight_type: type[QuantizedWeight]) -> None:
         self.framework, self.weight_type = framework, weight_type
         self.storage = weight_type._storage
         self.checked = Checks(framework)
-        self.call: Callable[..., list[Tensor]] = caller(framework)
         self.dtypes = {name: dtype for dtype, name in framework.dtype_names.items()}
 
     def result_dtype(self, x: Tensor, otherwise: str = "bfloat16") -> str:
