@@ -15,6 +15,7 @@ vllm = pytest.importorskip("vllm")
 
 import torch  # noqa: E402
 from command_line import ROOT  # noqa: E402
+from reference import relative_error  # noqa: E402
 from served_models import EXPERTS, HIDDEN, WIDTH, TinyModel  # noqa: E402
 from vllm import distributed  # noqa: E402
 from vllm.config import VllmConfig, set_current_vllm_config  # noqa: E402
@@ -134,10 +135,6 @@ def multiplied(layer, x):
     return layer.quant_method.apply(layer, x, layer.bias).double().cpu().numpy()
 
 
-def error(got, wanted):
-    return np.linalg.norm(got - wanted) / np.linalg.norm(wanted)
-
-
 def check_attention(tiny, ranks, bound, dtype=torch.bfloat16):
     x, exact = inputs(dtype=dtype)
     tp, weights = len(ranks), tiny.weights
@@ -149,9 +146,10 @@ def check_attention(tiny, ranks, bound, dtype=torch.bfloat16):
     for rank, model in enumerate(ranks):
         ways = [tp, *[min(tp, tiny.config["num_key_value_heads"])] * 2]
         own = [np.hsplit(wanted[it], n)[rank * n // tp] for it, n in zip(PROJECTIONS, ways)]  # noqa: B905
-        assert error(multiplied(find(model, f"{ATTENTION}.qkv_proj"), x), np.hstack(own)) < bound
+        got = multiplied(find(model, f"{ATTENTION}.qkv_proj"), x)
+        assert relative_error(got, np.hstack(own)) < bound
         summed += multiplied(find(model, f"{ATTENTION}.o_proj"), x.chunk(tp, 1)[rank].contiguous())
-    assert error(summed, wanted["o_proj"]) < bound
+    assert relative_error(summed, wanted["o_proj"]) < bound
 
 
 def check_experts(ranks, expert, bound):
@@ -168,7 +166,7 @@ def check_experts(ranks, expert, bound):
     layers = [find(it, f"{MLP}.experts") for it in ranks]
     assert {type(it.quant_method).__name__ for it in layers} == {"PaddleTuneMoEMethod"}
     got = sum(it.forward_modular(x, *routing).double().cpu().numpy() for it in layers)
-    assert error(got[:-1], np.array(wanted[:-1])) < 2 * bound
+    assert relative_error(got[:-1], np.array(wanted[:-1])) < 2 * bound
 
 
 def swiglu_expert(tiny, index, x):
@@ -211,7 +209,7 @@ def test_layers_that_are_stored_fused(load, tmp_path):
     # One model of vLLM's cuts gate and up apart, and another cuts the whole and gathers it again.
     whole = exact @ tiny.weights[f"{MLP}.gate_up_proj.weight"].T
     wanted = [np.hsplit(it, 2)[1] for it in np.hsplit(whole, len(layer.output_partition_sizes))]
-    assert error(multiplied(layer, x), np.hstack(wanted)) < SIXTEEN_BIT
+    assert relative_error(multiplied(layer, x), np.hstack(wanted)) < SIXTEEN_BIT
 
 
 @pytest.mark.parametrize("whole_experts", [False, True])
@@ -239,11 +237,11 @@ def test_latent_attention_and_shared_experts(writer, bound, load, tmp_path, log)
     model, (x, exact) = load(tiny.save(tmp_path), tp=2, rank=1), inputs()
     w = {name.removesuffix(".weight"): it for name, it in tiny.weights.items()}
     whole = np.vstack([w[f"{ATTENTION}.q_a_proj"], w[f"{ATTENTION}.kv_a_proj_with_mqa"]])
-    assert (
-        error(multiplied(find(model, f"{ATTENTION}.fused_qkv_a_proj"), x), exact @ whole.T) < bound
-    )
+    got = multiplied(find(model, f"{ATTENTION}.fused_qkv_a_proj"), x)
+    assert relative_error(got, exact @ whole.T) < bound
     absorbed = quant_utils.get_and_maybe_dequant_weights(find(model, f"{ATTENTION}.kv_b_proj"))
-    assert error(absorbed.cpu().numpy(), np.vsplit(w[f"{ATTENTION}.kv_b_proj"], 2)[1]) < SIXTEEN_BIT
+    own = np.vsplit(w[f"{ATTENTION}.kv_b_proj"], 2)[1]
+    assert relative_error(absorbed.cpu().numpy(), own) < SIXTEEN_BIT
     assert "serves model.layers.*.mlp.shared_experts.down_proj" in log.text
     assert "nothing replaced" not in log.text
 
