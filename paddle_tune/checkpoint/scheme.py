@@ -7,6 +7,7 @@ from math import gcd
 from typing import Literal
 
 from paddle_tune import _core
+from paddle_tune.weights.format import PER_CHANNEL as PER_CHANNEL
 
 Format = Literal["int4", "int8", "mxfp4", "nvfp4", "fp8", "fp8_block", "unquantized", "unsupported"]
 Layout = Literal[
@@ -26,7 +27,6 @@ Layout = Literal[
     "none",
 ]
 
-PER_CHANNEL = -1
 MXFP4_GROUPSIZE = 32
 NVFP4_GROUPSIZE = 16
 FP8_BLOCK = 128

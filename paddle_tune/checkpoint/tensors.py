@@ -8,11 +8,9 @@ from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
-from numpy.typing import NDArray
 
 from paddle_tune.errors import InputError
-
-Array = NDArray[Any]
+from paddle_tune.weights.storage import Array as Array
 
 FLOATS = ("F16", "BF16", "F32")
 BYTES = ("I8", "U8")
