@@ -15,6 +15,7 @@ from paddle_tune.models.variants import checkpoint_of, rank_layers
 from paddle_tune.tuning import registry
 from paddle_tune.tuning.op import Call, Op, Shape
 from paddle_tune.tuning.workloads.gemm import GemmOp
+from paddle_tune.weights import Format
 
 if TYPE_CHECKING:
     from paddle_tune.checkpoint import Checkpoint, Variant
@@ -41,27 +42,8 @@ class Weights(NamedTuple):
 
     def ops(self) -> list[GemmOp]:
         """One for each row layout."""
-        own = [it for it in _core.PACKINGS.values() if it.weight_format == self.format]
-        if not own:
-            raise InputError(
-                f"the weight format is {excerpt(self.format)}; use {', '.join(WEIGHT_FORMATS)}"
-            )
-        packing = next((it for it in own if self.input_format in (None, it.input_format)), None)
-        if packing is None:
-            raise InputError(
-                f"{self.format} weights take no {self.input_format} input; "
-                f"use the input format {own[0].input_format}"
-            )
-        groupsize = packing.groupsizes[0] if self.groupsize is None else self.groupsize
-        if groupsize not in (
-            packing.zero_point_groupsizes if self.zero_points else packing.groupsizes
-        ):
-            raise InputError(
-                f"{packing.name} weights have no groupsize {excerpt(groupsize)}"
-                f"{' with zero points' * self.zero_points}; they have {list(packing.groupsizes)}, "
-                f"and zero points with {list(packing.zero_point_groupsizes) or 'none'}"
-            )
-        wanted = GemmOp(packing.name, groupsize, self.zero_points)
+        format = Format.of(self.format, self.input_format, self.groupsize, self.zero_points)
+        wanted = GemmOp(format.packing, format.groupsize, format.zero_points)
         return [op for op in GemmOp.variants() if replace(op, layout="dense") == wanted]
 
     def variant(self) -> "Variant":

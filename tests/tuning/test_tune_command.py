@@ -111,7 +111,7 @@ def test_sizes_take_any_format():
         (None, "--n 16 --k 16 --for vllm", "give MODEL"),
         (None, "--n 16 --k 16 --layout contiguous", "no contiguous layout"),
         (None, "--from-misses f --weight-format int8", "drop --weight-format"),
-        (GPTQ_8, ". --input-format fp8", "int8 weights take no fp8 input"),
+        (GPTQ_8, ". --input-format fp8", "with weight_format='int8' must be '16bit'"),
         (GPTQ_8 | {"bits": 3}, ".", "no layer to tune"),
     ],
 )
