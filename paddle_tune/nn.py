@@ -38,8 +38,9 @@ class _PaddleLayer(LoadingLayer, HookedLayer):
     def _take(tensor: Tensor, columns: Tensor) -> Tensor:
         if columns.ndim == 2:
             return paddle.index_sample(tensor, columns)
-        wide = tensor.astype("float32")  # CPU Paddle cannot index float16.
-        return paddle.index_select(wide, columns, axis=-1).astype(tensor.dtype)
+        if tensor.dtype == paddle.float16:  # CPU Paddle cannot index it.
+            return paddle.index_select(tensor.astype("float32"), columns, axis=-1).astype("float16")
+        return paddle.index_select(tensor, columns, axis=-1)
 
     @staticmethod
     def _shaped_like(tensor: Tensor, other: Tensor) -> Tensor:
