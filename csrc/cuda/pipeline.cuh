@@ -111,6 +111,18 @@ struct Barriers {
     if (threadIdx.x == 0) arrive(started());
     let_next_kernel_start();
   }
+
+  // By one whole warp: whether the previous kernel has ended, or does within the time that the
+  // consumers take to say so.
+  __device__ bool has_started() const {
+    constexpr int kPatienceClocks = 300;
+    const uint32_t since = clock();
+    while (!__any_sync(kAllLanes, has_completed(started(), 0))) {
+      if (__any_sync(kAllLanes, static_cast<uint32_t>(clock()) - since > kPatienceClocks))
+        return false;
+    }
+    return true;
+  }
 };
 
 // Makes freshly initialised barriers visible to all threads that will use them.

@@ -8,6 +8,8 @@ namespace paddle_tune::gemm {
 template <class T>
 class ContiguousScheduler : TileWalk<T> {
  public:
+  static constexpr bool kReadsRouting = true;
+
   __device__ ContiguousScheduler(const TileSpace& space, CtaPlace place)
       : TileWalk<T>(space, place) {}
 
@@ -20,8 +22,10 @@ class ContiguousScheduler : TileWalk<T> {
       int own = -1, partner = -1;
       if (mine < space.raster.count()) {
         const int tile_row = space.raster.at(mine).m * space.cluster.m + this->place_.rank_m;
-        own = expert_of(tile_row);
-        partner = space.cluster.m == 1 ? own : expert_of(tile_row ^ 1);
+        const int partner_row = tile_row ^ (space.cluster.m - 1);
+        own = index_at(tile_row * kContiguousRows);
+        partner = index_at(partner_row * kContiguousRows);
+        own = expert_of(tile_row, own), partner = expert_of(partner_row, partner);
       }
       const unsigned real = __ballot_sync(cuda::kAllLanes, own >= 0 || partner >= 0);
       if (!real) continue;
@@ -38,6 +42,9 @@ class ContiguousScheduler : TileWalk<T> {
     return no_work();
   }
 
+  // It keeps nothing to compare with, so a tile that it found early is of no use.
+  __device__ bool is_current() const { return false; }
+
   // -1 if this CTA met an expert that does not exist: see fill_after_tiles.
   __device__ int routed_end() const {
     return __any_sync(cuda::kAllLanes, met_bad_expert_) ? -1 : this->space_.routing.rows;
@@ -46,23 +53,30 @@ class ContiguousScheduler : TileWalk<T> {
  private:
   bool met_bad_expert_ = false;
 
+  // Past the last row it reads that one again, so that no branch keeps loads from overlapping.
+  __device__ int index_at(unsigned row) const {
+    const Routing& routing = this->space_.routing;
+    return routing_value(routing, min(row, routing.rows - 1));
+  }
+
   // -1 for padding, and for an expert that does not exist.
-  __device__ int expert_of(int tile_row) {
+  __device__ int expert_of(int tile_row, int index) {
     const Routing& routing = this->space_.routing;
     if (tile_row >= ceil_div(routing.rows, kContiguousRows)) return -1;
-    const int expert = routing_value(routing, tile_row * kContiguousRows);
-    met_bad_expert_ |= expert < -1 || expert >= routing.experts;
-    return expert >= 0 && expert < routing.experts ? expert : -1;
+    met_bad_expert_ |= index < -1 || index >= routing.experts;
+    return index >= 0 && index < routing.experts ? index : -1;
   }
 
   __device__ int rows_before_padding(const Work& work) const {
-    int end = 0;
+    constexpr int kLoads = kContiguousRows / cuda::kWarpSize;
+    const int lane = cuda::lane_index();
+    int indices[kLoads], end = 0;
 #pragma unroll
-    for (int first = 0; first < kContiguousRows; first += cuda::kWarpSize) {
-      const int row = first + cuda::lane_index();
-      if (row < work.tokens && routing_value(this->space_.routing, work.token + row) >= 0) {
-        end = row + 1;
-      }
+    for (int i = 0; i < kLoads; ++i) indices[i] = index_at(work.token + i * cuda::kWarpSize + lane);
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) {
+      const int row = i * cuda::kWarpSize + lane;
+      if (row < work.tokens && indices[i] >= 0) end = row + 1;
     }
     return __reduce_max_sync(cuda::kAllLanes, end);
   }

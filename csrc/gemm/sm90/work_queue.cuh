@@ -31,16 +31,6 @@ class WorkQueue {
     ++count_;
   }
 
-  template <class Scheduler>
-  __device__ void push_all(Scheduler& scheduler) {
-    Work work;
-#pragma unroll 1
-    do {
-      work = scheduler.next();
-      push(work);
-    } while (work.tokens >= 0);
-  }
-
   // A main loop reads this again when it ends, to spare the registers.
   __device__ Work front() const {
     cuda::wait(full(), parity());

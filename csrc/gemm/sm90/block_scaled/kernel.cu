@@ -58,12 +58,12 @@ __global__ void __launch_bounds__(B::kThreads, B::kResident)
 
   if (warp >= B::kConsumerWarps) {
     if constexpr (B::kMovesRegisters) cuda::shrink_registers<56>();
-    if (warp == B::kConsumerWarps) {
-      load_operands(cta);
-    } else if (warp == B::kConsumerWarps + 1) {
+    if (warp == B::kConsumerWarps + 1) {
       load_scales(cta);
-    } else if (warp == B::kConsumerWarps + 2) {
-      find_work(cta);
+    } else if (warp <= B::kConsumerWarps + 2) {
+      const bool loads_operands = warp == B::kConsumerWarps;
+      find_work(cta, loads_operands);
+      if (loads_operands) load_operands(cta);
     }
   } else {
     if constexpr (B::kMovesRegisters) cuda::grow_registers<kTwoWarpgroups ? 224 : 152>();

@@ -12,30 +12,9 @@ namespace paddle_tune::gemm::block_scaled {
 
 constexpr int kStageArrivals = 1 + cuda::kWarpSize;  // The operands', and each lane's scales.
 
-// Finds the CTA's tiles, ahead of the other warps.
 template <class B>
-__device__ __forceinline__ void find_work(const B& cta) {
-  WorkQueue queue = cta.work_queue();
-  if (cta.p.routing.layout != RowLayout::kDense) {
-    cuda::wait_for_previous_kernel();
-    cuda::let_next_kernel_start();
-  }
-  int routed_end;
-  cta.with_scheduler([&](auto scheduler) {
-    queue.push_all(scheduler);
-    routed_end = scheduler.routed_end();
-  });
-  fill_after_tiles(routed_end, cta.p.routing, cta.p.args.out, cta.p.args.problem.n);
-}
-
-// The previous kernel may not have written the routing yet. The tile is then a wrong guess, which
-// does no harm: whatever the routing holds, the scheduler stays within bounds.
-template <class B>
-__device__ __forceinline__ void prefetch_first_tile(const B& cta) {
+__device__ __forceinline__ void prefetch_tile(const B& cta, const Work& work) {
   const Params& p = cta.p;
-  if (!p.prefetch.enabled) return;
-  Work work;
-  cta.with_scheduler([&](auto scheduler) { work = scheduler.next(); });
   // Where it is known which tiles come first for their expert, they fetch for all.
   const bool is_first = p.routing.layout == RowLayout::kContiguous ||
                         p.routing.layout == RowLayout::kOffsets ||
@@ -47,6 +26,51 @@ __device__ __forceinline__ void prefetch_first_tile(const B& cta) {
       cta.barriers().started(), p.k_stages.count(cta.rank_k), p.prefetch, [&](int i) {
         cuda::prefetch_box(cta.weight_map(work), {(first + i) * kBlock, channel, work.expert});
       });
+}
+
+// Finds the CTA's tiles, ahead of the other warps. With `is_guess`, it only prefetches the first.
+//
+// The previous kernel may not have written the routing yet, but whatever that holds, the scheduler
+// stays within bounds. So experts' first tile is found meanwhile, and kept if nothing has changed.
+template <class B>
+__device__ __forceinline__ void find_work(const B& cta, bool is_guess) {
+  if (is_guess && !cta.p.prefetch.enabled) return;
+  const auto start = [] {
+    cuda::wait_for_previous_kernel();
+    cuda::let_next_kernel_start();
+  };
+  const RowLayout layout = cta.p.routing.layout;
+  bool is_early = false, is_stale;
+  if (!is_guess && layout != RowLayout::kDense) {
+    is_early = layout != RowLayout::kContiguous && !cta.barriers().has_started();
+    if (!is_early) start();
+  }
+  WorkQueue queue = cta.work_queue();
+  Work work;
+  int routed_end;
+#pragma unroll 1
+  do {
+    is_stale = false;
+    cta.with_scheduler([&](auto scheduler) {
+#pragma unroll 1
+      do {
+        work = scheduler.next();
+        if (is_guess) break;
+        if constexpr (decltype(scheduler)::kReadsRouting) {
+          if (is_early) {
+            start();
+            is_early = false;
+            is_stale = !scheduler.is_current();
+            if (is_stale) break;
+          }
+        }
+        queue.push(work);
+      } while (work.tokens >= 0);
+      routed_end = scheduler.routed_end();
+    });
+  } while (is_stale);
+  if (is_guess) return prefetch_tile(cta, work);
+  fill_after_tiles(routed_end, cta.p.routing, cta.p.args.out, cta.p.args.problem.n);
 }
 
 template <class B>
@@ -93,7 +117,6 @@ __device__ __forceinline__ void load_operands(const B& cta) {
     load_tile(work, 2, false, shares_x);
   };
 
-  prefetch_first_tile(cta);
   Work work = queue.pop();
   cuda::wait_for_previous_kernel();
   cuda::let_next_kernel_start();

@@ -160,8 +160,19 @@ class UnswappedConsumer {
     }
   }
 
+  // One branch for the whole store, so that bfloat16's instructions lie together.
   template <int kPasses>
   __device__ void store(const Work& work) const {
+    if (__builtin_expect(cta_.p.args.out_dtype == DType::kFloat16, false)) {
+      store_as<kPasses, DType::kFloat16>(work);
+    } else {
+      store_as<kPasses, DType::kBFloat16>(work);
+    }
+    __syncwarp();  // Else the compiler takes the main loop out of the uniform registers.
+  }
+
+  template <int kPasses, DType kDType>
+  __device__ void store_as(const Work& work) const {
     constexpr int kSegments = kPasses * kPassChannels / B::kSegment;
     const Params& p = cta_.p;
     const auto place_of = [&](int segment) {
@@ -170,21 +181,12 @@ class UnswappedConsumer {
     boxes_.begin();
 #pragma unroll
     for (int segment = 0; segment < kSegments; ++segment) {
-      const auto stage = [&](DType dtype) {
-        stage_unswapped<B::kSegment>(boxes_.buffer(segment), warp_,
-                                     totals_ + segment * kSegmentSums, dtype);
-      };
-      // One branch, in place of a choice at every conversion.
-      if (p.args.out_dtype == DType::kFloat16) {
-        stage(DType::kFloat16);
-      } else {
-        stage(DType::kBFloat16);
-      }
+      stage_unswapped<B::kSegment>(boxes_.buffer(segment), warp_, totals_ + segment * kSegmentSums,
+                                   kDType);
       boxes_.template send<kSegments>(
           segment, p.out, place_of,
           p.out_outgrows_l2 ? cuda::Eviction::kFirst : cuda::Eviction::kNormal);
     }
-    __syncwarp();  // Else the compiler takes the main loop out of the uniform registers.
   }
 
   const B& cta_;

@@ -8,6 +8,21 @@
 
 namespace paddle_tune::gemm::block_scaled {
 
+template <DType kDType, class B, int kSums>
+__device__ __forceinline__ void store_swapped(const B& cta, const Work& work, int warp,
+                                              const float (&totals)[kSums]) {
+  const Params& p = cta.p;
+  const OutputTile tile(p.args.out, static_cast<int>(p.args.problem.n), kDType,
+                        cta.matrix(work) * p.routing.rows + work.token, work.tokens, work.channel);
+  if (p.cluster.k == 1) return store_directly<DistantChannels>(tile, warp, totals, Unchanged{});
+  const SplitK<B::kConsumerWarps, kSums / 4, 1, B::kConsumerWarps> split{
+      cta, cta.shared + p.shared.results, cta.barriers().split(), p.split_run};
+  if (threadIdx.x == 0) split.expect();
+  split.send(0, warp, totals);
+  cuda::named_barrier(1, B::kConsumerWarps * cuda::kWarpSize);
+  split.template store<DistantChannels>(warp, tile, Unchanged{});
+}
+
 template <int kTokens, class B>
 __device__ __forceinline__ void consume_swapped(const B& cta, cuda::Pipeline& pipeline,
                                                 WorkQueue& queue, int warp, int tokens) {
@@ -43,15 +58,12 @@ __device__ __forceinline__ void consume_swapped(const B& cta, cuda::Pipeline& pi
   }
 
   const Work work = queue.pop();
-  const OutputTile tile(p.args.out, static_cast<int>(p.args.problem.n), p.args.out_dtype,
-                        cta.matrix(work) * p.routing.rows + work.token, work.tokens, work.channel);
-  if (p.cluster.k == 1) return store_directly<DistantChannels>(tile, warp, totals, Unchanged{});
-  const SplitK<B::kConsumerWarps, kChunks, 1, B::kConsumerWarps> split{
-      cta, cta.shared + p.shared.results, cta.barriers().split(), p.split_run};
-  if (threadIdx.x == 0) split.expect();
-  split.send(0, warp, totals);
-  cuda::named_barrier(1, B::kConsumerWarps * cuda::kWarpSize);
-  split.template store<DistantChannels>(warp, tile, Unchanged{});
+  // One branch, in place of a choice at every conversion.
+  if (__builtin_expect(p.args.out_dtype == DType::kFloat16, false)) {
+    store_swapped<DType::kFloat16>(cta, work, warp, totals);
+  } else {
+    store_swapped<DType::kBFloat16>(cta, work, warp, totals);
+  }
 }
 
 }  // namespace paddle_tune::gemm::block_scaled

@@ -59,24 +59,13 @@ __device__ __forceinline__ void fetch_vectors(const AdaptiveCta<S>& cta, const W
   cuda::arrive_after_async_copies(cta.vectors_landed(slot));
 }
 
-// Whether the previous kernel has ended, or does within the time that the consumers take to say so.
-__device__ __forceinline__ bool has_started(const Cta& cta) {
-  constexpr int kPatienceClocks = 300;
-  const uint32_t since = clock();
-  while (!__any_sync(cuda::kAllLanes, cuda::has_completed(cta.barriers().started(), 0))) {
-    if (__any_sync(cuda::kAllLanes, static_cast<uint32_t>(clock()) - since > kPatienceClocks))
-      return false;
-  }
-  return true;
-}
-
 // While the previous kernel runs, the first tile is found in the routing as it stands, and its
 // weights are prefetched. The routing is then read again, and the tile kept if nothing has changed.
 template <class S, class Scheduler>
 __device__ __forceinline__ void schedule(const AdaptiveCta<S>& cta, Scheduler& scheduler) {
   const Params& p = cta.p;
   WorkQueue queue = cta.work_queue();
-  bool is_early = !Scheduler::kReadsRouting || !has_started(cta);
+  bool is_early = !Scheduler::kReadsRouting || !cta.barriers().has_started();
   const auto start = [&] {
     cuda::wait_for_previous_kernel();
     cuda::let_next_kernel_start();
