@@ -3,6 +3,7 @@
 #include "ops/weights/round.h"
 
 #include "core/cpu/threads.h"
+#include "core/workspace.h"
 #include "ops/weights/op.h"
 
 namespace paddle_tune::weights {
@@ -58,18 +59,9 @@ void run(const Operands& operands, const CallOptions& options) {
                        w.data,
                        static_cast<uint32_t*>(elements.data),
                        scales.data};
-  if (w.device == kCpu) {
-    return cpu::parallel_for(args.n, 8.0 * kSearchSteps * args.n * args.k, [&](int64_t channel) {
-      for (int64_t group = 0; group < args.groups(); ++group) round_group(args, channel, group);
-    });
-  }
-  const DeviceInfo& device = device_info(w.device);
-  check_is_ampere_or_later(device);
-  [[maybe_unused]] const Stream stream = options.stream;
-#ifdef PADDLE_TUNE_CUDA
-  const DeviceGuard guard(w.device);
-  run_on_gpu(args, device, stream);
-#endif
+  const Context context(w.device, options);
+  if (w.device != kCpu) check_is_ampere_or_later(context.device);
+  context.run(args);
 }
 
 const Schema::Registration schema = [] {
@@ -84,4 +76,11 @@ const Schema::Registration schema = [] {
 }();
 
 }  // namespace
+
+void run_on_cpu(const RoundArgs& args) {
+  cpu::parallel_for(args.n, 8.0 * kSearchSteps * args.n * args.k, [&](int64_t channel) {
+    for (int64_t group = 0; group < args.groups(); ++group) round_group(args, channel, group);
+  });
+}
+
 }  // namespace paddle_tune::weights
