@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import reference
 from expert_calls import Output
-from packings import USUAL, VARIANTS, Variant, Weight, pack, quantize
+from packings import PARTS, USUAL, VARIANTS, Variant, Weight, pack, plain_values, quantize
 
 from paddle_tune import _core
 
@@ -201,6 +201,31 @@ class QuantizedChecks:
         # Each expert's output is then out of range too, but not their weighted sum.
         down = self.weight(rng, variant, (4, 96, 160), size=1e-5, bias=1e5)
         assert self.moe_error(rng, gate_up, down, "float16", size=5e3, router=1e-4) <= 1e-3
+
+    @pytest.mark.parametrize("variant", SIXTEEN_BIT, ids=str)
+    @pytest.mark.parametrize("activation", [{}, {"gate": "gelu"}], ids=str)
+    @pytest.mark.parametrize(("first", "second"), [(1e-9, 1e16), (1e4, 1e-9)])
+    def test_a_float16_mlp_takes_weights_of_any_size(self, rng, variant, activation, first, second):
+        gate_up = self.weight(rng, variant, (4, 160, 192), size=first, bias=0)
+        down = self.weight(rng, variant, (4, 96, 160), size=second, bias=0)
+        for layout in "offsets", "masked":
+            rows = Rows(rng, self.device, layout, 160, "float16")
+            assert rows.mlp_error(gate_up, down, **activation) <= 1e-3
+        assert self.moe_error(rng, gate_up, down, "float16", **activation) <= 1e-3
+
+    @pytest.mark.parametrize("variant", SIXTEEN_BIT, ids=str)
+    def test_float16_sums_of_one_sign_stay_in_range(self, rng, variant):
+        """The largest elements times the largest x, over a long K."""
+        k, rows = 8192, Rows(rng, self.device, "dense", 8192, "float16", counts=(2,))
+        rows.x[:] = 1.999
+        gate_up = self.weight(rng, variant, (k, 64), bias=0)
+        gate_up.plain[0][:] = 0x77 if variant.packing.element == "e2m1" else 0xFF
+        gate_up.plain[1][:] = abs(gate_up.plain[1]).max()
+        gate_up.values = plain_values(variant, *gate_up.plain)
+        for name, part in zip(PARTS, pack(variant, *gate_up.plain), strict=True):
+            if part is not None:
+                gate_up.arguments[name] = self.device.put(part)
+        assert rows.mlp_error(gate_up, self.weight(rng, variant, (32, k), size=1e-4)) <= 1e-3
 
     def rounded_and_packed(self, variant, w, method):
         def allocate(shape, dtype):

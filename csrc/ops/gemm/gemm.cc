@@ -1,5 +1,8 @@
 #include "ops/gemm/gemm.h"
 
+#include <cmath>
+
+#include "gemm/formats/atom.h"
 #include "ops/moe/steps.h"
 
 namespace paddle_tune::gemm {
@@ -11,6 +14,14 @@ mixed_input::Problem mixed_problem(const Gemm& gemm, int64_t m, int64_t rows) {
   problem.x_dtype = gemm.x_dtype;
   if (problem.layout != RowLayout::kDense) problem.rows = rows;
   return problem;
+}
+
+// A power of two above any sum of a narrowed float16 row, before the channel's scale.
+float largest_unscaled_sum(const CheckedWeight& weight) {
+  const float element = weight.variant.packing->bits() == 8 ? 128 : 16;
+  const float group_scale = weight.variant.groupsize ? 2 * mixed_input::kLargestGroupScale : 1;
+  const float product = quantize_fp8::kLargestInFloat16Row * element * group_scale;
+  return std::ldexp(product, std::ilogb(2.0 * weight.k - 1));
 }
 
 }  // namespace
@@ -47,6 +58,16 @@ size_t Gemm::scale_bytes(int64_t rows) const {
   return rows * (block_ ? ceil_div(weight.k, block_scaled::kBlock) : 1) * sizeof(float);
 }
 
+Rows Gemm::narrow(const Tensor& x, const Routing& routing, void* out, float* scales) {
+  quantize_fp8::Args step = narrowing(routing);
+  step.x = x.data;
+  step.dtype = x.dtype;
+  step.out = out;
+  step.scales = scales;
+  context_.run(step);
+  return {out, scales};
+}
+
 bool Gemm::finishes(DType out_dtype) const {
   if (block_ && weight.weight.bias) return false;
   if (context_.device.index == kCpu || out_dtype == inner_dtype()) return true;
@@ -60,8 +81,8 @@ DType Gemm::unfinished_dtype(DType out_dtype) const {
 }
 
 void Gemm::multiply(const Rows& x, const Routing& routing, void* out, DType out_dtype, void* sums) {
-  if (finishes(out_dtype)) return launch(x, routing, out, out_dtype, true);
-  launch(x, routing, sums, unfinished_dtype(out_dtype), false);
+  if (finishes(out_dtype)) return launch(x, routing, out, out_dtype);
+  launch(x, routing, sums, unfinished_dtype(out_dtype), pending_bias());
   moe::Combine finish;
   finish.tokens = routing.all_rows();
   finish.top_k = 1;
@@ -78,22 +99,27 @@ void Gemm::multiply(const Rows& x, const Routing& routing, void* out, DType out_
 quantize_fp8::Pending Gemm::multiply_inside(const Rows& x, Routing routing, void* sums,
                                             bool leaves_bias) {
   routing.zeroes_unused_rows = false;
-  // Float16 sums stay in range because they keep the scale of their rows, which a bias lacks.
-  const bool keeps_scale = x_dtype == DType::kFloat16;
-  const bool adds_bias = mixed_ && !keeps_scale && !leaves_bias;
-  launch(keeps_scale ? Rows{x.data} : x, routing, sums, inner_dtype(), adds_bias);
-  quantize_fp8::Pending pending = adds_bias ? quantize_fp8::Pending{} : pending_bias();
-  if (keeps_scale) pending.row_scales = x.scales;
+  // Without their scales, float16 sums are in range however large or small x and the weights are.
+  // The bias must then wait too.
+  const bool leaves_scales = x_dtype == DType::kFloat16;
+  quantize_fp8::Pending pending;
+  if (block_ || leaves_scales || leaves_bias) pending = pending_bias();
+  if (leaves_scales) {
+    pending.channel_scales = static_cast<const float*>(weight.matrix().scale);
+    pending.row_scales = x.scales;
+    pending.factor = largest_unscaled_sum(weight) / 0x1p15f;
+  }
+  launch(x, routing, sums, inner_dtype(), pending);
   return pending;
 }
 
 quantize_fp8::Pending Gemm::pending_bias() const {
   const std::optional<Tensor>& bias = weight.weight.bias;
-  return bias ? quantize_fp8::Pending{nullptr, bias->data, bias->dtype} : quantize_fp8::Pending{};
+  return bias ? quantize_fp8::Pending{bias->data, bias->dtype} : quantize_fp8::Pending{};
 }
 
 void Gemm::launch(const Rows& x, const Routing& routing, void* out, DType out_dtype,
-                  bool adds_bias) {
+                  const quantize_fp8::Pending& pending) {
   const Matrix matrix = weight.matrix();
   const auto launch_with = [&](auto& args, const auto& launcher) {
     args.out = out;
@@ -122,17 +148,17 @@ void Gemm::launch(const Rows& x, const Routing& routing, void* out, DType out_dt
   }
   mixed_input::Args args{mixed_problem(*this, m_, routing.all_rows())};
   args.x = x.data;
-  args.x_scale = x.scales;
+  args.x_scale = pending.row_scales ? nullptr : x.scales;
   args.weight = matrix.codes;
-  args.scale = matrix.scale;
+  args.scale = pending.channel_scales ? nullptr : matrix.scale;
   args.scale_dtype = matrix.scale_dtype;
   args.decode_scales = matrix.group_scales;
   args.zero_points = matrix.zero_points;
-  if (adds_bias) {
+  if (!pending.bias) {
     args.bias = pending_bias().bias;
     args.bias_dtype = pending_bias().bias_dtype;
   }
-  args.out_scale = out_scale;
+  args.out_scale = out_scale / pending.factor;
   args.routing_values = routing.values;
   args.workspace = mixed_->workspace();
   launch_with(args, *mixed_);

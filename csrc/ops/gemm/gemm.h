@@ -23,7 +23,8 @@ class Gemm {
 
   // The step that makes this GEMM's x, less its input and outputs.
   quantize_fp8::Args narrowing(const Routing& routing) const;
-  size_t scale_bytes(int64_t rows) const;  // Of that step.
+  size_t scale_bytes(int64_t rows) const;                                          // Of that step.
+  Rows narrow(const Tensor& x, const Routing& routing, void* out, float* scales);  // Runs it.
 
   // Whether the kernel itself can add the bias and store this dtype.
   bool finishes(DType out_dtype) const;
@@ -43,7 +44,9 @@ class Gemm {
 
  private:
   quantize_fp8::Pending pending_bias() const;
-  void launch(const Rows& x, const Routing& routing, void* out, DType out_dtype, bool adds_bias);
+  // The kernel applies all but what is `pending`.
+  void launch(const Rows& x, const Routing& routing, void* out, DType out_dtype,
+              const quantize_fp8::Pending& pending = {});
 
   Context& context_;
   int64_t m_;

@@ -66,12 +66,7 @@ void run(const Operands& it, const Names& names, const CallOptions& options) {
                                : out.shape.elements() * size_of(gemm.unfinished_dtype(out.dtype)));
   Rows rows{it.x.data, it.x_scale ? static_cast<const float*>(it.x_scale->data) : nullptr};
   if (quantizes) {
-    quantize_fp8::Args step = gemm.narrowing(routing);
-    step.x = it.x.data;
-    step.dtype = it.x.dtype;
-    rows.data = step.out = workspace.data(bytes);
-    rows.scales = step.scales = workspace.data<float>(scales);
-    context.run(step);
+    rows = gemm.narrow(it.x, routing, workspace.data(bytes), workspace.data<float>(scales));
   }
   gemm.multiply(rows, routing, out.data, out.dtype, workspace.data(sums));
 }

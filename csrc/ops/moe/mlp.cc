@@ -106,14 +106,7 @@ void run(const Operands& it, const CallOptions& options) {
   const int64_t sums = mlp.down.finishes(it.out.dtype) ? 0 : it.out.shape.elements();
   mlp.reserve(sums * size_of(mlp.down.unfinished_dtype(it.out.dtype)));
   Rows rows{it.x.data, it.x_scale ? static_cast<const float*>(it.x_scale->data) : nullptr};
-  if (narrows) {
-    quantize_fp8::Args step = mlp.gate_up.narrowing(routing);
-    step.x = it.x.data;
-    step.dtype = it.x.dtype;
-    rows.data = step.out = mlp.x();
-    rows.scales = step.scales = mlp.x_scales();
-    context.run(step);
-  }
+  if (narrows) rows = mlp.gate_up.narrow(it.x, routing, mlp.x(), mlp.x_scales());
   mlp.down.multiply(mlp.activate(rows, routing), routing, it.out.data, it.out.dtype,
                     mlp.down_sums());
 }

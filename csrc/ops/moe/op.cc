@@ -78,6 +78,7 @@ void run(const Operands& it, const CallOptions& options) {
   scatter.out = mlp.x();
   scatter.scales = mlp.x_scales();
   combine.weight_dtype = it.topk_weights.dtype;
+  combine.id_stride = size_of(it.topk_ids.dtype) / sizeof(int32_t);
   combine.dtype = it.out.dtype;
   combine.value_dtype = mlp.down.inner_dtype();
   combine.values = mlp.down_sums();
@@ -88,6 +89,7 @@ void run(const Operands& it, const CallOptions& options) {
     combine.routing = {RowLayout::kOffsets, experts, scatter.tokens * scatter.top_k, scatter.ends};
     scatter.x = rows_of(it.x, first);
     scatter.ids = rows_of(it.topk_ids, first);
+    combine.ids = static_cast<const int32_t*>(scatter.ids);
     combine.weights = rows_of(it.topk_weights, first);
     combine.out = rows_of(it.out, first);
     // steps.h says why nothing may come between these launches.

@@ -44,9 +44,11 @@ struct Combine {
   DType value_dtype = DType::kBFloat16;  // or float16; on the CPU also float32
   const int32_t* rows = nullptr;         // From Scatter. A choice without a row adds nothing.
   const void* weights = nullptr;         // [tokens,top_k]
-  const void* values = nullptr;          // [tokens * top_k,hidden]
-  void* out = nullptr;                   // [tokens,hidden]; 16-byte aligned on a GPU
-  quantize_fp8::Pending pending;         // Of the values. The activation step wrote its row scales.
+  const int32_t* ids = nullptr;          // Scatter's, for pending scales: every id_stride-th word.
+  int id_stride = 1;
+  const void* values = nullptr;   // [tokens * top_k,hidden]
+  void* out = nullptr;            // [tokens,hidden]; 16-byte aligned on a GPU
+  quantize_fp8::Pending pending;  // Of the values. The activation step wrote its row scales.
   gemm::Routing routing;  // Of the values. It tells a row's bias; a row that is not real gets none.
 };
 

@@ -68,10 +68,15 @@ void narrow_row(const Args& args, int64_t row) {
 
 void finish_on_cpu(const Pending& pending, const gemm::Routing& routing, int64_t row,
                    int64_t columns, int64_t column, int64_t count, float* values) {
-  for (int64_t i = 0; pending.row_scales && i < count; ++i) values[i] *= pending.row_scales[row];
-  if (!pending.bias || !routing.is_real(row)) return;
+  if (!(pending.row_scales || pending.bias) || !routing.is_real(row)) return;
   const int64_t first = routing.expert_of(row) * columns + column;
-  for (int64_t at = 0; at < count; at += kChunk) {
+  if (pending.row_scales) {
+    const float row_scale = pending.row_scales[row] * pending.factor;
+    for (int64_t i = 0; i < count; ++i) {
+      values[i] = values[i] * pending.channel_scales[first + i] * row_scale;
+    }
+  }
+  for (int64_t at = 0; pending.bias && at < count; at += kChunk) {
     float bias[kChunk];
     const int64_t length = std::min(kChunk, count - at);
     cpu::load_floats(pending.bias, pending.bias_dtype, first + at, length, bias);

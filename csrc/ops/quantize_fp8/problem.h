@@ -22,23 +22,28 @@ namespace paddle_tune::quantize_fp8 {
 constexpr float kLargestE4M3 = 448;
 constexpr float kSmallestAbsmax = 1e-10f;
 
-// The power of two that brings absmax into [4, 8). The product of such a row with weights from
-// 1e-6 to a few hundred is a normal float16.
+constexpr float kLargestInFloat16Row = 8;
+
+// The power of two that brings absmax to at least half of that, and below it.
 PADDLE_TUNE_HOST_DEVICE inline float float16_row_scale(float absmax) {
   float power = fminf(fmaxf(absmax, 0x1p-100f), 0x1p100f);
   uint32_t bits;
   memcpy(&bits, &power, sizeof bits);
   bits &= 0x7f800000;
   memcpy(&power, &bits, sizeof bits);
-  return power / 4;
+  return power * (2 / kLargestInFloat16Row);
 }
 
-// What a GEMM left for the step that reads its output: value = stored * row_scales[row] +
-// bias[expert,column], in float32. Each may be null.
+// What a GEMM left for the step that reads its output, in float32:
+//   value = stored * channel_scales[expert,column] * (row_scales[row] * factor) +
+//   bias[expert,column]
+// Float16 sums have both scales, and others neither. On a GPU, [experts,columns] is 16-byte
+// aligned.
 struct Pending {
-  const float* row_scales = nullptr;
-  const void* bias = nullptr;           // [experts,columns]; 16-byte aligned on a GPU
+  const void* bias = nullptr;
   DType bias_dtype = DType::kBFloat16;  // float16, bfloat16 or float32
+  const float *channel_scales = nullptr, *row_scales = nullptr;
+  float factor = 1;
 };
 
 // Dense, row-major and not empty. On a GPU, x and out are 16-byte aligned.
@@ -46,7 +51,8 @@ struct Args {
   int64_t m = 0, k = 0;            // K is a multiple of 16.
   int groupsize = 0;               // 128 (only for e4m3), or 0 for one scale a token.
   DType dtype = DType::kBFloat16;  // Of x: float16, bfloat16 or float32.
-  // Or float16, from a float16 x; or bfloat16, from a gated bfloat16 x.
+  // Or float16, from a float16 x or a float32 one that is not gated; or bfloat16, from a gated
+  // bfloat16 x.
   DType out_dtype = DType::kFloat8E4M3;
   const void* x = nullptr;  // [M,K]
   void* out = nullptr;      // [M,K]

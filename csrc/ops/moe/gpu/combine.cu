@@ -1,8 +1,8 @@
 // A thread adds up 16 bytes of each of a token's rows, kChoices rows at a time. Where a token has
 // few choices, it takes several such pieces, to have as many loads in flight.
 #include "core/integer.h"
-#include "cuda/convert.cuh"
 #include "cuda/launch.h"
+#include "ops/moe/gpu/router_weight.cuh"
 #include "ops/moe/steps.h"
 
 namespace paddle_tune::moe {
@@ -16,11 +16,7 @@ struct Params : Combine {
 };
 
 __device__ __forceinline__ float weight_of(const Combine& c, int choice) {
-  if (!c.weights) return 1;
-  if (c.weight_dtype == DType::kFloat32)
-    return __ldcg(static_cast<const float*>(c.weights) + choice);
-  return cuda::unpack_pair(__ldcg(static_cast<const uint16_t*>(c.weights) + choice), c.weight_dtype)
-      .x;
+  return c.weights ? router_weight(c.weights, c.weight_dtype, choice) : 1;
 }
 
 // Adds each choice's share of its expert's bias. `experts` is -1 where it has none.
@@ -60,7 +56,10 @@ __global__ void __launch_bounds__(kThreads) combine_kernel(const __grid_constant
     const int choice = token * c.top_k + min(j, c.top_k - 1);
     const int row = c.rows ? cuda::load_past_l1(c.rows + choice) : choice;
     float weight = weight_of(c, choice);
-    if (c.pending.row_scales && row >= 0) weight *= __ldcg(c.pending.row_scales + row);
+    if (!kIsPlain && c.pending.row_scales && row >= 0) {
+      weight *= __ldcg(c.pending.row_scales + row) * c.pending.factor;
+      experts[j] = __ldcg(c.ids + int64_t{choice} * c.id_stride);
+    }
     rows[j] = j < c.top_k ? row : -1;
     weights[j] = rows[j] >= 0 ? weight : 0;
   }
@@ -71,12 +70,22 @@ __global__ void __launch_bounds__(kThreads) combine_kernel(const __grid_constant
   float2 sums[kPieces][kPieceValues / 2] = {};
   for (int first = 0; first < c.top_k; first += kChoices) {
     uint4 bits[kChoices][kPieces] = {};
+    float4 scales[kChoices][2];
+    static_assert(kIsPlain || kPieces == 1);
 #pragma unroll
     for (int i = 0; i < kChoices * kPieces; ++i) {
       const int row = rows[first + i / kPieces], piece = first_piece + i % kPieces * kThreads;
       if (row >= 0 && piece < pieces) {
         bits[i / kPieces][i % kPieces] =
             __ldcs(static_cast<const uint4*>(c.values) + int64_t{row} * pieces + piece);
+      }
+      if constexpr (!kIsPlain) {
+        scales[i][0] = scales[i][1] = {1, 1, 1, 1};
+        if (c.pending.channel_scales && row >= 0 && piece < pieces) {
+          const auto* const own = reinterpret_cast<const float4*>(c.pending.channel_scales) +
+                                  2 * (int64_t{experts[first + i]} * pieces + piece);
+          scales[i][0] = own[0], scales[i][1] = own[1];
+        }
       }
     }
 #pragma unroll
@@ -85,14 +94,18 @@ __global__ void __launch_bounds__(kThreads) combine_kernel(const __grid_constant
       const auto* words = reinterpret_cast<const uint32_t*>(&bits[i / kPieces][i % kPieces]);
 #pragma unroll
       for (int pair = 0; pair < kPieceValues / 2; ++pair) {
-        const float2 values =
-            cuda::unpack_pair(words[pair], kIsPlain ? DType::kBFloat16 : c.value_dtype);
+        float2 values = cuda::unpack_pair(words[pair], kIsPlain ? DType::kBFloat16 : c.value_dtype);
+        if constexpr (!kIsPlain) {
+          const float2 scale = reinterpret_cast<const float2*>(scales[i])[pair];
+          values = {values.x * scale.x, values.y * scale.y};
+        }
         float2& sum = sums[i % kPieces][pair];
         sum = {fmaf(weight, values.x, sum.x), fmaf(weight, values.y, sum.y)};
       }
     }
   }
   if (!kIsPlain && c.pending.bias) {
+    __syncthreads();
     if (const int j = threadIdx.x; j < c.top_k) {
       experts[j] = rows[j] >= 0 && c.routing.is_real(rows[j]) ? c.routing.expert_of(rows[j]) : -1;
     }

@@ -32,28 +32,37 @@ __global__ void __launch_bounds__(kUsualThreads) per_group(const Args args) {
   if (thread % kGroupLanes == 0) args.scales[group] = scale;
 }
 
-// With float16's row scales, two pieces need more registers than so many threads have.
-constexpr int most_threads(DType out, bool swiglu, int kept) {
-  return swiglu && out == DType::kFloat16 && kept > 1 ? kMostRowThreads / 2 : kMostRowThreads;
+// With float16's pending scales, a piece needs more registers than so many threads have.
+constexpr int most_threads(DType out, bool swiglu) {
+  return swiglu && out == DType::kFloat16 ? kMostRowThreads / 2 : kMostRowThreads;
 }
 
-// As it is, or through SwiGLU without a bias. Only float16 rows may have a pending scale.
+// As it is, or through SwiGLU without a bias. Only float16 rows have pending scales.
 template <DType kDType, DType kOut, bool kSwiglu>
 struct Row {
-  static constexpr bool kMayHaveScale = kSwiglu && kOut == DType::kFloat16;
+  static constexpr bool kHasScales = kSwiglu && kOut == DType::kFloat16;
   const Args& args;
   int64_t row;
   int pieces;
   bool is_real;
-  float pending_scale = 1;
+  float row_scale = 1;
+  const float* channel_scales = nullptr;  // Its expert's.
 
   __device__ Row(const Args& args, int64_t row)
       : args(args),
         row(row),
         pieces(args.k / kPieceValues),
         is_real(row < args.m && args.routing.is_real(row)) {
-    if (kMayHaveScale && is_real && args.pending.row_scales)
-      pending_scale = args.pending.row_scales[row];
+    if (!kHasScales || row >= args.m) return;
+    row_scale = args.pending.row_scales[row] * args.pending.factor;
+    channel_scales = args.pending.channel_scales + 2 * args.k * args.routing.expert_of(row);
+  }
+
+  // Pair i of piece `at`, among the row's gates and ups.
+  __device__ float2 finished(const Piece<kDType>& stored, int at, int i) const {
+    if constexpr (!kHasScales) return stored.pair(i);
+    const float2 scales = Piece<DType::kFloat32>::at(channel_scales, at).pair(i);
+    return {stored.pair(i).x * scales.x * row_scale, stored.pair(i).y * scales.y * row_scale};
   }
 
   __device__ auto load(int at) const {
@@ -62,13 +71,12 @@ struct Row {
       const auto ups = Piece<kDType>::at(args.x, (2 * row + 1) * pieces + at);
       gemm::Activation activation = args.activation;
       activation.gate = gemm::Gate::kSilu;
-      const float scale = kMayHaveScale ? pending_scale : 1;
       Piece<DType::kFloat32> piece;
 #pragma unroll
       for (int i = 0; i < kPieceValues / 2; ++i) {
-        const float2 gate = gates.pair(i), up = ups.pair(i);
-        reinterpret_cast<float2*>(piece.bits)[i] = {activation(gate.x * scale, up.x * scale),
-                                                    activation(gate.y * scale, up.y * scale)};
+        const float2 gate = finished(gates, at, i), up = finished(ups, pieces + at, i);
+        reinterpret_cast<float2*>(piece.bits)[i] = {activation(gate.x, up.x),
+                                                    activation(gate.y, up.y)};
       }
       return piece;
     } else {
@@ -95,14 +103,17 @@ __global__ void __launch_bounds__(kMostRowThreads, 1) any_gate(const __grid_cons
   const int64_t row = blockIdx.x;
   if (!args.routing.is_real(row)) return;
   const Pending& pending = args.pending;
-  const float pending_scale = pending.row_scales ? pending.row_scales[row] : 1;
-  const int64_t expert = pending.bias ? args.routing.expert_of(row) : 0;
+  const float row_scale = pending.row_scales ? pending.row_scales[row] * pending.factor : 1;
+  const int64_t expert = pending.bias || pending.row_scales ? args.routing.expert_of(row) : 0;
   const auto finished = [&](int64_t column) {
     const float2 pair = cuda::load_global_pair(args.x, 2 * row * args.k + column, args.dtype);
-    float2 bias = {0, 0};
-    if (pending.bias)
-      bias = cuda::load_global_pair(pending.bias, 2 * expert * args.k + column, pending.bias_dtype);
-    return float2{pair.x * pending_scale + bias.x, pair.y * pending_scale + bias.y};
+    const int64_t channel = 2 * expert * args.k + column;
+    float2 scale = {1, 1}, bias = {0, 0};
+    if (pending.channel_scales) {
+      scale = cuda::load_global_pair(pending.channel_scales, channel, DType::kFloat32);
+    }
+    if (pending.bias) bias = cuda::load_global_pair(pending.bias, channel, pending.bias_dtype);
+    return float2{pair.x * scale.x * row_scale + bias.x, pair.y * scale.y * row_scale + bias.y};
   };
   const bool is_fp8 = args.out_dtype == DType::kFloat8E4M3;
   const bool has_row_scale = !args.groupsize && args.out_dtype != DType::kBFloat16;
@@ -158,7 +169,7 @@ struct RowParams {
 };
 
 template <DType kDType, DType kOut, bool kSwiglu, int kKept>
-__global__ void __launch_bounds__(most_threads(kOut, kSwiglu, kKept), 1)
+__global__ void __launch_bounds__(most_threads(kOut, kSwiglu), 1)
     per_row(const __grid_constant__ RowParams p) {
   if constexpr (!is_built_here(kOut)) __trap();
   const int64_t row = int64_t{blockIdx.x} * p.rows + threadIdx.x / p.threads;
@@ -173,10 +184,12 @@ __global__ void __launch_bounds__(most_threads(kOut, kSwiglu, kKept), 1)
 template <DType kDType, DType kOut, bool kSwiglu, int kKept>
 void launch_rows(const Args& args, const DeviceInfo& device, Stream stream) {
   const unsigned threads =
-      std::min(row_threads(args.m, args.k, kKept, device), most_threads(kOut, kSwiglu, kKept));
+      std::min(row_threads(args.m, args.k, kKept, device), most_threads(kOut, kSwiglu));
   RowParams p{args, threads, std::max(kUsualThreads / threads / 2 * 2, 1u)};  // Whole warps.
   // A few rows take less time than finding out which are real.
-  if (args.m * threads <= 512 * device.processors) p.args.routing = {};
+  if (!args.pending.channel_scales && args.m * threads <= 512 * device.processors) {
+    p.args.routing = {};
+  }
   cuda::launch_kernel(reinterpret_cast<void*>(per_row<kDType, kOut, kSwiglu, kKept>), &p,
                       {ceil_div(args.m, p.rows), static_cast<int>(threads * p.rows)}, device,
                       stream);
@@ -218,6 +231,9 @@ void run_on_gpu(const Args& args, const DeviceInfo& device, Stream stream) {
     const int threads = std::min<int64_t>(round_up(args.k / 4, cuda::kWarpSize), most);
     return cuda::launch_kernel(reinterpret_cast<void*>(any_gate), &args, {args.m, threads}, device,
                                stream);
+  }
+  if (args.dtype == DType::kFloat32 && args.out_dtype == DType::kFloat16) {
+    return launch_rows<DType::kFloat32, DType::kFloat16, false, 2>(args, device, stream);
   }
   if (args.dtype == DType::kFloat32) return launch<DType::kFloat32>(args, device, stream);
   if (args.dtype == DType::kFloat16) return launch_16_bit<DType::kFloat16>(args, device, stream);
