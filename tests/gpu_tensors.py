@@ -1,6 +1,6 @@
 """Moves NumPy operands to the GPU and back. Importing this skips a test file without a GPU.
 
-With PADDLE_TUNE_DRY_RUN=1, test_gemm, test_routing and test_mlp run on the CPU's kernels instead.
+With PADDLE_TUNE_DRY_RUN=1, the tests of GEMMs, routing and MLPs run on the CPU's kernels instead.
 That finds a mistake in a test before it takes a GPU's time.
 """
 

@@ -104,9 +104,10 @@ class Warp {
       // The stage after the one just filled is the oldest.
       stage = stage == shared_ + ahead * p_.stage_bytes ? shared_ : stage + p_.stage_bytes;
       if (i < 0) continue;
-      Loop::multiply({p_, place_.tokens, stage + x, stage + loader.weights_in_stage(),
-                      stage + own_scales, stage + own_zero_points},
-                     sums_);
+      Loop::multiply(
+          Stage<T, Loop::kMatrices>{p_, place_.tokens, stage + x, stage + loader.weights_in_stage(),
+                                    stage + own_scales, stage + own_zero_points},
+          sums_);
     }
   }
 

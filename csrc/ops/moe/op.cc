@@ -4,6 +4,7 @@
 
 #include "gemm/sm90/mixed_input/group_sums.h"
 #include "ops/moe/mlp.h"
+#include "ops/moe/sm90/few_tokens.h"
 #include "ops/moe/steps.h"
 
 namespace paddle_tune::moe {
@@ -59,6 +60,9 @@ void run(const Operands& it, const CallOptions& options) {
   const int64_t step = chunk_tokens(tokens, top_k), hidden = weights.gate_up.k;
   const int experts = weights.gate_up.variant.experts;
   Context context(it.out.device, options);
+#ifdef PADDLE_TUNE_CUDA
+  if (run_few_tokens(weights, it.x, it.topk_ids, it.topk_weights, it.out, context)) return;
+#endif
   const auto rows = context.workspace.reserve(step * top_k * sizeof(int32_t));
   const auto ends = context.workspace.reserve(experts * sizeof(int32_t));
   Mlp mlp(weights, step * top_k, 0, it.x.dtype, true, context);
