@@ -128,12 +128,13 @@ def _experts(parts: tuple[Any, ...], format: Format, method: str) -> torch.nn.Mo
     )
 
 
-def dequantized(model: Any) -> Any:
-    """A float32 copy whose linear layers are torch's: the yardstick of our activations and kernels.
+def dequantized(model: Any, in_float32: bool = True) -> Any:
+    """A copy whose linear layers are torch's: the yardstick of our activations and kernels.
 
     It keeps our MoE layers.
     """
-    model = copy.deepcopy(model).float()
+    model = copy.deepcopy(model).float() if in_float32 else copy.deepcopy(model)
+    dtype = model.dtype
     for name, layer in list(model.named_modules()):
         if isinstance(layer, QuantizedLinear):
             linear = torch.nn.Linear(layer.in_features, layer.out_features, device="meta")
@@ -141,6 +142,7 @@ def dequantized(model: Any) -> Any:
             linear.weight = torch.nn.Parameter(weight.T, False)
             bias = float_bias(layer)
             linear.bias = None if bias is None else torch.nn.Parameter(bias, False)
+            linear.to(dtype)
             owner = model.get_submodule(name.rpartition(".")[0])
             for part in owner.children():
                 if isinstance(part, fusion.FusedPart) and part.layer is layer:

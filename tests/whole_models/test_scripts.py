@@ -42,8 +42,11 @@ def test_the_check_notices_one_wrong_layer(rng, tmp_path, capsys):
     expected = check["logits_of"](write_awq(tmp_path, rng, tiny("qwen2")), TOKENS)
     model = nn.from_pretrained(tmp_path)
     cpu, exact = (check["logits_of"](it, TOKENS) for it in (model, dequantized(model)))
+    narrow = nn.from_pretrained(tmp_path, dtype="bfloat16")
+    rounded = check["logits_of"](dequantized(narrow, in_float32=False), TOKENS)
+    assert 1e-3 < check["distance"](rounded, exact) < 0.05
     assert check["distance"](exact, expected) < 1e-3
-    assert check["report"](cpu, cpu, exact, "cpu")
+    assert check["report"](cpu, cpu, rounded, exact, "cpu")
     model.model.layers[0].mlp.down_proj.scale[0] *= -1
-    assert not check["report"](check["logits_of"](model, TOKENS), cpu, exact, "cpu")
+    assert not check["report"](check["logits_of"](model, TOKENS), cpu, rounded, exact, "cpu")
     assert "FAILED" in capsys.readouterr().out

@@ -1,8 +1,9 @@
 """Checks that a quantised checkpoint gives the same logits on the GPU as on the CPU.
 
-The yardstick is the error of the activations: how far the CPU's logits lie from those of a float32
-model with the same quantised weights. That model keeps our MoE layers, which only tightens the
-check. It then generates text eagerly and under torch.compile. Needs torch and transformers.
+The yardstick is the error of rounding: how far from a float32 model with the same quantised weights
+the CPU's logits lie, or if further those of torch's own layers in the model's dtype. Those round
+each weight, as our GPU kernels do and the CPU's do not. All keep our MoE layers, which tightens
+the check. It then generates text eagerly and under torch.compile. Needs torch and transformers.
 """
 
 import argparse
@@ -49,18 +50,22 @@ def distance(logits: torch.Tensor, others: torch.Tensor) -> float:
     return float(((logits - others).norm(dim=1) / others.norm(dim=1)).mean())
 
 
-def report(ours: torch.Tensor, cpu: torch.Tensor, exact: torch.Tensor, device: str) -> bool:
+def report(
+    ours: torch.Tensor, cpu: torch.Tensor, rounded: torch.Tensor, exact: torch.Tensor, device: str
+) -> bool:
     agree = True
     for part, rows in ("prefill", slice(-DECODE_STEPS)), ("decode", slice(-DECODE_STEPS, None)):
-        yardstick = distance(cpu[rows], exact[rows])
+        of_cpu, of_torch = (distance(it[rows], exact[rows]) for it in (cpu, rounded))
+        yardstick = max(of_cpu, of_torch)
         between, own = distance(ours[rows], cpu[rows]), distance(ours[rows], exact[rows])
         same = (ours[rows].argmax(1) == cpu[rows].argmax(1)).float().mean()
         print(
             f"{part}: {device} to cpu {between:.4f}, {device} to float32 {own:.4f}, "
-            f"cpu to float32 {yardstick:.4f}; same top token {same:.0%} of {len(ours[rows])}"
+            f"cpu to float32 {of_cpu:.4f}, torch's layers to float32 {of_torch:.4f}; "
+            f"same top token {same:.0%} of {len(ours[rows])}"
         )
         agree &= between <= MOST_BETWEEN * yardstick and own <= MOST_FROM_FLOAT32 * yardstick
-    print("within the error of the activations" if agree else "FAILED: the logits differ")
+    print("within the error of rounding" if agree else "FAILED: the logits differ")
     return agree
 
 
@@ -117,10 +122,12 @@ def main(words: list[str] | None = None) -> int:
     if len(ids) <= DECODE_STEPS:
         parser.error(f"there are {len(ids)} tokens, but more than {DECODE_STEPS} are needed")
     tokens, exact = torch.tensor(ids), dequantized(model)
-    cpu = logits_of(model, tokens)
+    cpu, rounded = (logits_of(it, tokens) for it in (model, dequantized(model, in_float32=False)))
     options = {"input_format": arguments.input_format, "device_map": arguments.device}
     model = from_pretrained(arguments.folder, **options, **layers)
-    agree = report(logits_of(model, tokens), cpu, logits_of(exact, tokens), arguments.device)
+    agree = report(
+        logits_of(model, tokens), cpu, rounded, logits_of(exact, tokens), arguments.device
+    )
     if arguments.prompt:
         prompt = torch.tensor(tokenizer(arguments.prompt).input_ids)
         agree &= generates_rightly(model, exact, prompt, tokenizer)
