@@ -90,6 +90,8 @@ quantized_moe: _Function
 
 round_weight: _Function
 """Floats [K,N] on any device to pack_weight's elements and scales, as quantize_weight rounds."""
+pack_codes: _Function
+"""pack_weight's elements, in uint8 and on any device, to its codes."""
 
 # These run on the host, and take any strides but in W. A tensor of shape [0] is an absent one.
 
@@ -102,6 +104,8 @@ pack_weight: _Function
 plus 8 or 128; or int8 or float8_e4m3fn with one value each. `scales` is a float, or e8m0 in uint8.
 `zero_points` is uint8 in the elements' stored units; int4_fp8 also takes floats to add to weights.
 """
+pack_scales: _Function
+"""As pack_weight, but without the codes. It reads only the shape of the elements."""
 unpack_weight: _Function
 """W to the tensors that pack_weight takes."""
 dequantize_weight: _Function
@@ -122,6 +126,7 @@ class Packing:
     layouts: tuple[str, ...]
     k_multiple: int
     lossy: bool
+    packs_codes_apart: bool  # By pack_codes and pack_scales.
 
     def parts(
         self, shape: Sequence[int], groupsize: int, zero_points: bool = False

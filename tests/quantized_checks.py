@@ -6,8 +6,19 @@ tests/core and tests/gpu each run it, with their own `device`.
 import numpy as np
 import pytest
 import reference
-from expert_calls import Output
-from packings import PARTS, USUAL, VARIANTS, Variant, Weight, pack, plain_values, quantize
+from expert_calls import Output, on_host
+from packings import (
+    PARTS,
+    USUAL,
+    VARIANTS,
+    Variant,
+    Weight,
+    pack,
+    plain_values,
+    present,
+    quantize,
+    random_plain,
+)
 
 from paddle_tune import _core
 
@@ -226,6 +237,31 @@ class QuantizedChecks:
             if part is not None:
                 gate_up.arguments[name] = self.device.put(part)
         assert rows.mlp_error(gate_up, self.weight(rng, variant, (32, k), size=1e-4)) <= 1e-3
+
+    @pytest.mark.parametrize("variant", VARIANTS, ids=str)
+    @pytest.mark.parametrize("shape", [(32, 16), (288, 144), (3, 1056, 176)], ids=str)
+    def test_packing_codes_on_the_device_gives_the_same_bytes(self, rng, variant, shape):
+        def allocate(shape, dtype):
+            return self.device.put(np.full(shape, 99, dtype))
+
+        def codes_of(elements):
+            arguments = [self.device.put(elements), variant.name]
+            return _core.OPS["pack_codes"].apply(arguments, allocate, **self.device.options())[0]
+
+        plain = random_plain(rng, variant, shape, 1.0)
+        if not variant.packing.packs_codes_apart:
+            with pytest.raises(ValueError, match="use pack_weight"):
+                codes_of(plain[0])
+            with pytest.raises(ValueError, match="use pack_weight"):
+                on_host("pack_scales", *plain, *variant[:2], False)
+            return
+        _, *scales = present(on_host("pack_scales", *plain, *variant[:2], False))
+        found = self.device.get(codes_of(plain[0])), *scales
+        for part, expected in zip(found, pack(variant, *plain), strict=True):
+            assert part is expected or (part.shape, part.tobytes()) == (
+                expected.shape,
+                expected.tobytes(),
+            )
 
     def rounded_and_packed(self, variant, w, method):
         def allocate(shape, dtype):

@@ -78,6 +78,7 @@ void bind_packings(py::module_& module) {
       .def_readonly("version", &Packing::version)
       .def_readonly("k_multiple", &Packing::k_multiple)
       .def_readonly("lossy", &Packing::is_lossy)
+      .def_property_readonly("packs_codes_apart", &Packing::packs_codes_apart)
       .def_property_readonly("input_format",
                              [](const Packing& it) { return it.takes_fp8 ? "fp8" : "16bit"; })
       .def_property_readonly("element",

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.utils._pytree import GetAttrKey, register_pytree_node
 
-from paddle_tune import weights
+from paddle_tune import _core, weights
 from paddle_tune.frontend.ops import Ops
 from paddle_tune.torch._kernels import DTYPES, TORCH
 from paddle_tune.torch._library import call
@@ -61,6 +61,13 @@ class _TorchStorage(Storage):
         results = [TORCH.run("round_weight", [it, packing, groupsize, method]) for it in matrices]
         stacks = (torch.stack(parts) for parts in zip(*results, strict=True))
         return [self.array("w", it if w.ndim == 3 else it[0]) for it in stacks]
+
+    def packs_codes_on(self, device: Any) -> bool:
+        return device is not None and torch.device(device).type == "cuda" and _core.gpu_count() > 0
+
+    def packed_codes(self, elements: Array, packing: str, device: Any) -> torch.Tensor:
+        data = self.tensor(np.ascontiguousarray(elements).view(np.uint8), device)
+        return TORCH.run("pack_codes", [data, packing])[0]
 
     def detached(self, tensor: torch.Tensor) -> torch.Tensor:
         is_plain = not (tensor.requires_grad or isinstance(tensor, torch.nn.Parameter))

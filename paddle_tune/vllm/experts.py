@@ -55,7 +55,7 @@ class PaddleTuneMoEMethod(FusedMoEMethodBase):  # type: ignore[misc]
             names |= {f"{stem}_{end}".removesuffix("_") for stem in stems}
         add_sinks(layer, names, offer)
         self._read = self._source.reader(
-            QuantizedMoE.from_checkpoint, self._source.checkpoint, self._name, **self._share
+            QuantizedMoE, self._source.checkpoint, self._name, self._share
         )
 
     def process_weights_after_loading(self, layer: Any) -> None:

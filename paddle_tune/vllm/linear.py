@@ -83,7 +83,7 @@ class PaddleTuneLinearMethod(LinearMethodBase):  # type: ignore[misc]
 
         add_sinks(layer, stored.keys() - {"bias"}, offer)
         self._read = self._source.reader(
-            QuantizedLinear.from_checkpoint, self._checkpoint, self._names, **self._share
+            QuantizedLinear, self._checkpoint, self._names, self._share
         )
 
     def process_weights_after_loading(self, layer: Any) -> None:

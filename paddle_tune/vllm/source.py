@@ -54,17 +54,11 @@ class Source:
             if name.endswith(".weight") and len(tensors.header(name).shape) == 2:
                 tensors.check_whole(name, may_be_zeros=False)
 
-    def reader(
-        self, from_checkpoint: Callable[..., Any], *given: Any, **share: Any
-    ) -> Callable[[], Any]:
+    def reader(self, layer_type: Any, *given: Any) -> Callable[[], Any]:
         """A function that gives the layer. Only its caller's thread allocates on the device."""
-        options = {
-            "input_format": self.settings.input_format,
-            "round_small_groups": self.settings.round_small_groups,
-            "device": "cpu",
-        }
-        on_host = self._read_ahead.add(partial(from_checkpoint, *given, **share, **options))
-        return lambda: on_host().to(self.device)
+        options = self.settings.input_format, self.settings.round_small_groups, self.device
+        on_host = self._read_ahead.add(partial(layer_type._reading, *given, *options))
+        return lambda: on_host()()
 
     def parameter_names(self, tensor: str) -> set[str]:
         """What vLLM may call a stored tensor. Only some models let the config rename it too."""

@@ -1,7 +1,7 @@
 """A packed weight, with the format that it is in."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
@@ -116,11 +116,11 @@ class QuantizedWeight:
         if method not in ("absmax", "mse"):
             raise InputError(f"method must be absmax or mse, not {excerpt(method)}")
         settings = format.packing, format.groupsize
+        device = cls._storage.first_device(w)
         if plain := cls._storage.rounded_on_gpu(w, *settings, method):
-            arrays = _run("pack_weight", *plain, None, None, *settings, True)
-        else:
-            arrays = _run("quantize_weight", cls._storage.array("w", w), *settings, method)
-        return cls._of_arrays(format, arrays, cls._storage.first_device(w))
+            return cls._packing(format, [*plain, None, None], device, True)()
+        arrays = _run("quantize_weight", cls._storage.array("w", w), *settings, method)
+        return cls._of_arrays(format, arrays, device)
 
     @classmethod
     def pack(
@@ -151,11 +151,8 @@ class QuantizedWeight:
                 f"scales is uint8, which stands for MXFP4's exponents, but the weight is {format}; "
                 "if these are the bits of float8_e4m3fn, view them as that"
             )
-        if format.has_float_offsets and plain[1] is not None and plain[2] is not None:
-            plain[1:3] = offsets.from_zero_points(plain[1], plain[2])
-        arrays = _run("pack_weight", *plain, format.packing, format.groupsize, round_small_groups)
         device = cls._storage.first_device(*given) if device is None else device
-        return cls._of_arrays(format, arrays, device)
+        return cls._packing_unpacked(format, plain, device, round_small_groups)()
 
     @classmethod
     def of(cls: type[_Weight], weight: "QuantizedWeight", device: Any = None) -> _Weight:
@@ -244,8 +241,39 @@ class QuantizedWeight:
 
     @classmethod
     def _packed(cls: type[_Weight], format: Format, plain: Sequence[Any], device: Any) -> _Weight:
-        arrays = _run("pack_weight", *plain, format.packing, format.groupsize, False)
-        return cls._of_arrays(format, arrays, device)
+        return cls._packing(format, plain, device)()
+
+    @classmethod
+    def _packing_unpacked(
+        cls: type[_Weight], format: Format, plain: list[Any], device: Any, round_small_groups: bool
+    ) -> Callable[[], _Weight]:
+        """As `_packing`, from the arrays of `Unpacked`."""
+        if format.has_float_offsets and plain[2] is not None:
+            plain[1:3] = offsets.from_zero_points(plain[1], plain[2])
+        return cls._packing(format, plain, device, round_small_groups)
+
+    @classmethod
+    def _packing(
+        cls: type[_Weight],
+        format: Format,
+        plain: Sequence[Any],
+        device: Any,
+        round_small_groups: bool = False,
+    ) -> Callable[[], _Weight]:
+        """Does the host's part of packing, and returns a function that does the device's."""
+        storage, elements = cls._storage, plain[0]
+        arguments = *plain, format.packing, format.groupsize, round_small_groups
+        is_apart = _core.PACKINGS[format.packing].packs_codes_apart and storage.packs_codes_on(
+            device
+        )
+        if not is_apart or elements.dtype == np.int8:  # Signed integers must be checked and moved.
+            return partial(cls._of_arrays, format, _run("pack_weight", *arguments), device)
+        _, *scales = _run("pack_scales", *arguments)
+        return lambda: cls(
+            format,
+            storage.packed_codes(elements, format.packing, device),
+            *(it if it is None else storage.adopted(it, device) for it in scales),
+        )
 
     @classmethod
     def _of_arrays(

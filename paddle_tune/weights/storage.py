@@ -82,6 +82,13 @@ class Storage:
         """round_weight's elements and scales, if `w` is on a GPU and this framework can run it."""
         return []
 
+    def packs_codes_on(self, device: Any) -> bool:
+        """Whether it is a GPU on which this framework can run `packed_codes`."""
+        return False
+
+    def packed_codes(self, elements: Array, packing: str, device: Any) -> Any:
+        raise NotImplementedError
+
     def first_device(self, *values: Any) -> Any:
         """That of the first tensor. None, the default device, if there are only arrays."""
         tensors = (it for it in values if isinstance(it, self.tensor_types))

@@ -37,7 +37,7 @@ CALLS = {
 def test_every_op_without_a_config_is_here():
     plain = {name for name, op in _core.OPS.items() if not op.looks_up_configs}
     others = "round_int4", "round_weight", "pack_weight", "unpack_weight", "dequantize_weight"
-    assert plain == {*CALLS, *others}
+    assert plain == {*CALLS, *others, "pack_codes", "pack_scales"}
 
 
 @pytest.mark.parametrize("op", CALLS)

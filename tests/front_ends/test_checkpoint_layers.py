@@ -236,3 +236,40 @@ def test_gpt_oss_as_published_matches_its_own_experts(front, rng, tmp_path):
         read = partial(front.nn.W4A8MoE.from_checkpoint, tmp_path, PREFIX, tp=tp, ep=ep)
         out = sum(output(front, read(rank=rank), x, ids, weights) for rank in range(tp * ep))
         assert relative_error(out, expected) < 0.06  # Two roundings to fp8, of 2.7% each.
+
+
+@pytest.mark.parametrize(
+    ("writer", "input_format"),
+    [
+        (files.gptq, None),
+        (partial(files.gptq, bits=8), None),
+        (files.awq, None),
+        (files.awq, "fp8"),
+        (files.compressed_tensors, None),
+        (files.fp8, None),
+    ],
+)
+def test_packing_on_a_gpu_gives_the_hosts_bytes(
+    front, rng, tmp_path, monkeypatch, writer, input_format
+):
+    if front.name != "PyTorch":
+        pytest.skip("Paddle's weights are packed on the host")
+    sizes = dict.fromkeys(["gate", "up"], (256, 512)) | {"down": (512, 256)}
+    shapes = {f"{PREFIX}.experts.{e}.{it}_proj": sizes[it] for e in range(2) for it in sizes}
+    stored, _, settings = files.layers(writer, rng, shapes | {NAME: (48, 512)})
+    files.save(tmp_path, stored, settings)
+
+    def states(device):
+        options = {"input_format": input_format, "device": device, "tp": 2, "rank": 1}
+        linear = front.nn.QuantizedLinear.from_checkpoint(tmp_path, NAME, split="k", **options)
+        experts = front.nn.QuantizedMoE.from_checkpoint(tmp_path, PREFIX, **options)
+        return [it for layer in (linear, experts) for it in layer.buffers()]
+
+    storage, packed = front.ops.QuantizedWeight._storage, []
+    on_host, packed_codes = states("cpu"), storage.packed_codes
+    monkeypatch.setattr(storage, "packed_codes", lambda *it: packed.append(it) or packed_codes(*it))
+    if not front.gpu:  # The op has a CPU kernel too.
+        monkeypatch.setattr(storage, "packs_codes_on", lambda device: True)
+    on_device = states(front.device)
+    assert len(packed) == 3 <= len(on_host)
+    assert all(front.same_bits(*pair) for pair in zip(on_host, on_device, strict=True))

@@ -86,7 +86,7 @@ def resident_bytes(field: str) -> int:
 
 
 def packed(it: PlainWeights) -> QuantizedWeight:
-    return checkpoints.packed(it, it.variant.input_format, False, None)
+    return checkpoints.packing(it, it.variant.input_format, False, None)()
 
 
 def read(folder: Path) -> None:

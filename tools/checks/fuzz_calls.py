@@ -223,6 +223,8 @@ def _packing_calls(packing: _core.Packing) -> list[bytes]:
         call("quantize_weight", {"w": "float32 K N"}, method="mse"),
         call("round_weight", {"w": "float32 K N"}, method="mse"),
     ]
+    if packing.packs_codes_apart:
+        seeds += [call("pack_scales", plain), call("pack_codes", {"elements": plain["elements"]})]
     readers = ["dequantize_weight"] + ["unpack_weight"] * (not packing.lossy)
     seeds += [call(op, _packed("", packing, (96, 64))) for op in readers]
     for layout in packing.layouts:

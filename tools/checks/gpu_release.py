@@ -66,6 +66,7 @@ def steps(folder: Path) -> dict[str, Step]:
     memchecked = [
         "edges_of_its_buffers or same_bits_as or gives_nan or give_nan",
         "(ragged_rows and not (int8 or fp4 or zeros or channel or rounded))",
+        "few_tokens_on_ragged or beside_nan_padding or (packing_codes and 1056)",
         "quantisers_bytes or bad_count or (ragged and (test_fp8_block or test_mixed_mm))",
     ]
     sixteen_bit = python(tools / "benchmark.py", "--json", folder / "16bit.json", "--op")

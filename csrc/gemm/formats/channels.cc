@@ -43,7 +43,7 @@ void pack_pair(const Packing& packing, Channel* pair, const Matrix& matrix) {
     }
     if (!packing.code_layout) std::copy_n(channel->codes, matrix.k, row_of(matrix, channel->index));
   }
-  if (!packing.code_layout) return;
+  if (!packing.code_layout || !matrix.codes) return;
   cpu::run_vectorised([&] {
     packing.code_layout->write(matrix.codes, matrix.k, pair->index, pair[0].codes, pair[1].codes);
   });

@@ -15,7 +15,7 @@ class CodeLayout {
   // place(k, n, bit) counts bits from the start of an atom, for n of 0 or 1. A 4-bit packing that
   // numbers its codes in its own way gives the code that each of its nibbles stands for.
   CodeLayout(int bits, int (*place)(int k, int n, int bit), int (*code_of)(int nibble) = nullptr)
-      : atom_bytes_(kSize * kSize * bits / 8) {
+      : atom_bytes_(kSize * kSize * bits / 8), place_(place) {
     for (int k = 0; k < kSize; ++k) {
       code_of_[k] = code_of ? code_of(k) : k;
       nibble_of_[code_of_[k]] = k;
@@ -29,6 +29,11 @@ class CodeLayout {
       }
     }
   }
+
+  int place_of(int k, int n, int bit) const {
+    return has_nibbles() ? place_(k, n, bit) : place_(k, n, 0) + bit;
+  }
+  uint8_t nibble_of(int code) const { return nibble_of_[code]; }
 
   // Of an even channel and the next, for `count` values of K from `k` on.
   void read(const void* codes, int64_t total_k, int64_t channel, int64_t k, int64_t count,
@@ -112,6 +117,7 @@ class CodeLayout {
   }
 
   int atom_bytes_;
+  int (*place_)(int k, int n, int bit);
   Bytes code_of_ = {}, nibble_of_ = {};
   Permutation packer_, unpacker_;
   uint8_t byte_of_[2][kSize] = {};

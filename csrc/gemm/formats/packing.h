@@ -103,6 +103,8 @@ struct Packing {
   const std::string& key_stem(RowLayout layout) const {
     return key_stems[static_cast<int>(layout)];
   }
+  // Whether write_groups neither reads nor changes codes, so that those can be packed on a GPU.
+  bool packs_codes_apart() const { return code_layout && element != Element::kE2m1 && !is_lossy; }
   Shape atom_shape() const { return {atom_rows, 32 * bits() / atom_rows}; }
 
   // Of one matrix, whose sizes may be unknown.

@@ -1,4 +1,5 @@
-// quantize_weight, pack_weight, unpack_weight and dequantize_weight, for every packing.
+// quantize_weight, pack_weight, pack_scales, unpack_weight and dequantize_weight, for every
+// packing.
 #include "ops/weights/op.h"
 
 #include "core/cpu/floats.h"
@@ -9,6 +10,11 @@ void check_output(const char* name, const Tensor& tensor, const Part& part) {
   if (part) check_dtype(name, tensor, {part.dtype});
   check_shape(name, tensor.shape, part.shape, "the shape that the inputs give");
   Placement::on_host(name, tensor);
+}
+
+void check_packs_codes_apart(const Packing& packing) {
+  if (packing.packs_codes_apart()) return;
+  fail(packing.name, " codes cannot be packed apart from their scales; use pack_weight");
 }
 
 void Outputs::bind(Packed& packed, const Parts& parts, const Names& names) const {
@@ -57,14 +63,19 @@ Packed packed_from_plain(const Packer& it) {
   return it.plain.packed_as(packing_named(it.packing), it.groupsize);
 }
 
+template <bool kWithCodes>
 Parts parts_from_plain(const Packer& it) {
-  return packed_from_plain(it).parts(is_given(it.plain.zero_points));
+  const Packed packed = packed_from_plain(it);
+  Parts parts = packed.parts(is_given(it.plain.zero_points));
+  if (!kWithCodes) check_packs_codes_apart(packed.packing), parts.codes = {};
+  return parts;
 }
 
+template <bool kWithCodes>
 void run_pack(const Packer& it, const CallOptions&) {
   Packed packed = packed_from_plain(it);
   it.plain.check(packed);
-  it.bind(packed, parts_from_plain(it), kOutputNames);
+  it.bind(packed, parts_from_plain<kWithCodes>(it), kOutputNames);
   it.plain.pack(packed, it.round_small_groups);
 }
 
@@ -88,6 +99,18 @@ Describe<Packer> with_outputs(Describe<Packer> op, Parts (*parts)(const Packer&)
       .attribute("groupsize", &Packer::groupsize)
       .on_host()
       .not_in_paddle();
+}
+
+template <bool kWithCodes>
+Describe<Packer> describe_packer(const char* name) {
+  const auto plain = [](auto member) { return within(&Packer::plain, member); };
+  return with_outputs(Describe<Packer>(name, run_pack<kWithCodes>)
+                          .strided_input("elements", plain(&Plain::elements))
+                          .strided_input("scales", plain(&Plain::scales))
+                          .strided_input("zero_points", plain(&Plain::zero_points))
+                          .strided_input("channel_scale", plain(&Plain::channel_scale)),
+                      parts_from_plain<kWithCodes>)
+      .attribute("round_small_groups", &Packer::round_small_groups);
 }
 
 struct Unpacker {
@@ -193,13 +216,8 @@ const Schema::Registration schemas[] = {
     with_outputs(Describe<Packer>("quantize_weight", run_quantize).strided_input("w", &Packer::w),
                  parts_from_floats)
         .attribute("method", &Packer::method),
-    with_outputs(Describe<Packer>("pack_weight", run_pack)
-                     .strided_input("elements", within(&Packer::plain, &Plain::elements))
-                     .strided_input("scales", within(&Packer::plain, &Plain::scales))
-                     .strided_input("zero_points", within(&Packer::plain, &Plain::zero_points))
-                     .strided_input("channel_scale", within(&Packer::plain, &Plain::channel_scale)),
-                 parts_from_plain)
-        .attribute("round_small_groups", &Packer::round_small_groups),
+    describe_packer<true>("pack_weight"),
+    describe_packer<false>("pack_scales"),
     describe_reader("unpack_weight", run_unpack),
     describe_reader("dequantize_weight", run_dequantize),
 };

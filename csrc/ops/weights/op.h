@@ -14,6 +14,7 @@ struct Outputs {
 };
 
 void check_output(const char* name, const Tensor& tensor, const Part& part);
+void check_packs_codes_apart(const Packing& packing);
 
 // Checks the shape of float weights.
 Packed packed_like(const char* name, const Shape& w, bool is_n_by_k, const Packing& packing,

@@ -245,7 +245,7 @@ void Plain::pack(const Packed& packed, bool round_small_groups) const {
 }
 
 void Plain::load(const Packed& packed, Strip& strip) const {
-  load_codes(elements, packed, strip);
+  if (packed.matrix.codes) load_codes(elements, packed, strip);
   const int64_t groups = packed.matrix.groups(), first = strip.channels[0].index;
   const int count = strip.channels.size();
   Group* const plain = strip.channels[0].groups;

@@ -1,6 +1,6 @@
 """A linear layer with quantised weights."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
@@ -10,7 +10,7 @@ from paddle_tune.checkpoint.folder import naming
 from paddle_tune.errors import InputError
 from paddle_tune.frontend.gemm import DENSE
 from paddle_tune.frontend.layers import state
-from paddle_tune.frontend.layers.checkpoints import packed
+from paddle_tune.frontend.layers.checkpoints import packing
 from paddle_tune.frontend.layers.loading import LoadingLayer
 from paddle_tune.frontend.layers.packed import FORMAT
 from paddle_tune.frontend.layers.state import Settings
@@ -185,14 +185,30 @@ class LinearLayer(LoadingLayer):
         """
         cls._shared.checked.flag("static_x_scale", static_x_scale)
         cls._shared.checked.flag("round_small_groups", round_small_groups)
-        plain = plain_linear(folder, name, tp=tp, rank=rank, split=split, replicas=replicas)
+        share = {"tp": tp, "rank": rank, "split": split, "replicas": replicas}
+        options = input_format, round_small_groups, device, static_x_scale
+        return cls._reading(folder, name, share, *options)()
+
+    @classmethod
+    def _reading(
+        cls: type[_Layer],
+        folder: Checkpoint | StrPath,
+        name: str | Sequence[str],
+        share: dict[str, Any],
+        input_format: str | None,
+        round_small_groups: bool,
+        device: Any,
+        static_x_scale: bool = False,
+    ) -> Callable[[], _Layer]:
+        """Does the host's part of `from_checkpoint`, and returns a function for the device's."""
+        plain = plain_linear(folder, name, **share)
         with naming(*[name] if isinstance(name, str) else name):
             if static_x_scale and plain.x_scale is None:
                 raise InputError("it stores no activation scale; leave out static_x_scale")
             input_format, kind = cls._input_format(input_format), cls._shared.weight_type
-            w = packed(plain, input_format, round_small_groups, folder, kind, device)
-        return cls.from_weight(
-            w,
+            weight = packing(plain, input_format, round_small_groups, folder, kind, device)
+        return lambda: cls.from_weight(
+            weight(),
             plain.bias,
             pre_quant_scale=plain.pre_quant_scale,
             hadamard_block_size=plain.hadamard_block_size,

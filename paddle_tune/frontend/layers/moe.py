@@ -1,6 +1,7 @@
 """The routed experts of a mixture-of-experts layer."""
 
 import math
+from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
@@ -17,7 +18,7 @@ from paddle_tune.frontend.activations import (
     attributes_of,
 )
 from paddle_tune.frontend.gemm import Rows
-from paddle_tune.frontend.layers.checkpoints import packed
+from paddle_tune.frontend.layers.checkpoints import packing
 from paddle_tune.frontend.layers.loading import LoadingLayer
 from paddle_tune.frontend.layers.packed import FORMAT
 from paddle_tune.frontend.layers.state import Settings
@@ -106,15 +107,29 @@ class MoeLayer(LoadingLayer):
         activations are the checkpoint's own, unless `input_format` names others.
         """
         cls._shared.checked.flag("round_small_groups", round_small_groups)
-        experts = plain_experts(folder, prefix, tp=tp, ep=ep, rank=rank)
+        share = {"tp": tp, "ep": ep, "rank": rank}
+        return cls._reading(folder, prefix, share, input_format, round_small_groups, device)()
+
+    @classmethod
+    def _reading(
+        cls: type[_Layer],
+        folder: Checkpoint | StrPath,
+        prefix: str,
+        share: dict[str, int],
+        input_format: str | None,
+        round_small_groups: bool,
+        device: Any,
+    ) -> Callable[[], _Layer]:
+        """Does the host's part of `from_checkpoint`, and returns a function for the device's."""
+        experts = plain_experts(folder, prefix, **share)
         input_format, kind = cls._input_format(input_format), cls._shared.weight_type
         weights, others = [], {"gate_up_input_columns": experts.gate_up.input_columns}
         for gemm, plain in ("gate_up", experts.gate_up), ("down", experts.down):
             with naming(f"{prefix}'s {gemm}"):
                 if gemm == "gate_up" and plain.hadamard_block_size:
                     raise InputError("it has a Hadamard step, which experts take only for down")
-                w = packed(plain, input_format, round_small_groups, folder, kind, device)
-            weights.append(w)
+                weight = packing(plain, input_format, round_small_groups, folder, kind, device)
+            weights.append(weight)
             others |= {f"{gemm}_bias": plain.bias, f"{gemm}_pre_quant_scale": plain.pre_quant_scale}
         activation = _GEGLUS.get(experts.activation) or Swiglu(
             experts.swiglu_alpha, experts.swiglu_limit or math.inf, _UP_OFFSETS[experts.activation]
@@ -124,7 +139,7 @@ class MoeLayer(LoadingLayer):
             "first_expert": experts.first,
             "hadamard_block_size": experts.down.hadamard_block_size,
         }
-        return cls._from_experts(weights[0], weights[1], others, arguments, None)
+        return lambda: cls._from_experts(weights[0](), weights[1](), others, arguments, None)
 
     @classmethod
     def _from_experts(
