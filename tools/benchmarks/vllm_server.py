@@ -5,11 +5,13 @@
 MODEL is a checkpoint's folder, or a name for random GPTQ weights in groups of 128: "dense" has
 Qwen3-8B's sizes, "moe" has 24 layers of Qwen3-30B-A3B's, and "small_moe" is for a quick check.
 The engines start side by side, load one at a time, and then take turns on one card.
-A step is the difference between generating 104 and 8 tokens, over 96.
+A step is the difference between generating 104 and 8 tokens, over 96. A slow host can hide the
+card's part of that, so a second table has the time of a step's CUDA graph alone.
 """
 
 import argparse
 import json
+import math
 import multiprocessing
 import os
 import statistics
@@ -19,6 +21,7 @@ import time
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import ml_dtypes
 import numpy as np
@@ -30,6 +33,7 @@ from paddle_tune.checkpoint import Checkpoint
 
 HEAD, GROUPSIZE = 128, 128
 FEW_TOKENS, MANY_TOKENS, DECODE_PROMPT = 8, 104, 32
+GRAPH_REPLAYS = 20
 # Layers, hidden size, heads, key-value heads, intermediate size, experts, top_k and vocabulary.
 SIZES = {
     "dense": (36, 4096, 32, 8, 12288, 0, 0, 32000),
@@ -162,12 +166,30 @@ def run_engine(flags: dict[str, Any], args: argparse.Namespace, loading: Any, pi
         few, many = (generate(batch, DECODE_PROMPT, it)[0] for it in (FEW_TOKENS, MANY_TOKENS))
         return 1e3 * (many - few) / (MANY_TOKENS - FEW_TOKENS)
 
-    facts["logprobs"] = [  # Of each prompt's likeliest next token.
-        max(it.logprob for it in output.outputs[0].logprobs[0].values())
-        for output in generate(32, DECODE_PROMPT, 1, logprobs=1)[1]
+    def graph_ms(batch: int) -> float:
+        """Replays the last step's graph, which has all of the model but its head."""
+        replay, replayed = torch.cuda.CUDAGraph.replay, []
+        with patch.object(
+            torch.cuda.CUDAGraph, "replay", lambda it: replayed.append(it) or replay(it)
+        ):
+            generate(batch, DECODE_PROMPT, (FEW_TOKENS + MANY_TOKENS) // 2)
+        if not replayed or replayed[-2:] != replayed[-1:] * 2:  # A step is not one graph.
+            return math.nan
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        torch.cuda.synchronize()
+        for index in range(GRAPH_REPLAYS + 1):
+            if index == 1:
+                start.record()
+            replayed[-1].replay()
+        end.record()
+        end.synchronize()
+        return float(start.elapsed_time(end)) / GRAPH_REPLAYS
+
+    facts["tokens"] = [  # Of each prompt: the likeliest token at each step, with its logprob.
+        [max((it.logprob, token) for token, it in step.items()) for step in out.outputs[0].logprobs]
+        for batch in args.batches
+        for out in generate(batch, DECODE_PROMPT, FEW_TOKENS, logprobs=1)[1]
     ]
-    for batch in args.batches:
-        generate(batch, DECODE_PROMPT, FEW_TOKENS)
     if has_gpu:
         torch.cuda.reset_peak_memory_stats()
     generate(*args.prefill, 1)
@@ -177,7 +199,9 @@ def run_engine(flags: dict[str, Any], args: argparse.Namespace, loading: Any, pi
     pipe.send(facts)
     while pipe.recv():
         times = {f"batch {it}": step_ms(it) for it in args.batches}
-        pipe.send(times | {"prefill": 1e3 * generate(*args.prefill, 1)[0]})
+        times["prefill"] = 1e3 * generate(*args.prefill, 1)[0]
+        graphs = {f"batch {it}": graph_ms(it) for it in args.batches if has_gpu}
+        pipe.send({"rounds_ms": times, "graphs_ms": graphs})
 
 
 def measure(folder: Path, args: argparse.Namespace) -> dict[str, dict[str, Any]]:
@@ -195,13 +219,14 @@ def measure(folder: Path, args: argparse.Namespace) -> dict[str, dict[str, Any]]
     try:
         for kernels, pipe in pipes.items():
             try:
-                results[kernels] = pipe.recv() | {"rounds_ms": []}
+                results[kernels] = pipe.recv() | {"rounds_ms": [], "graphs_ms": []}
             except EOFError:
                 print(f"{kernels} did not start", file=sys.stderr)
         for _ in range(args.rounds):
             for kernels, result in results.items():
                 pipes[kernels].send(True)
-                result["rounds_ms"].append(pipes[kernels].recv())
+                for key, times in pipes[kernels].recv().items():
+                    result[key].append(times)
     finally:
         for engine in engines:
             engine.kill()
@@ -209,28 +234,46 @@ def measure(folder: Path, args: argparse.Namespace) -> dict[str, dict[str, Any]]
     return results
 
 
-def table(results: dict[str, dict[str, Any]]) -> str:
-    """Medians of the rounds, with our speed-up over the faster peer."""
-    first = next(iter(results.values()))
-    cells = list(first["rounds_ms"][0])
+def logprob_distance(result: dict[str, Any], other: dict[str, Any]) -> float:
+    """The mean over the steps at which both have the same context."""
+    distances = []
+    for steps, others in zip(result["tokens"], other["tokens"], strict=True):
+        for (logprob, token), (other_logprob, other_token) in zip(steps, others, strict=True):
+            distances.append(abs(logprob - other_logprob))
+            if token != other_token:
+                break
+    return statistics.mean(distances)
+
+
+def timings(results: dict[str, dict[str, Any]], key: str) -> tuple[list[str], list[list[str]]]:
+    """A header and rows: the medians of the rounds, with our speed-up over the faster peer."""
+    cells = list(next(iter(results.values()))[key][0])
     times = {
-        kernels: {it: statistics.median(each[it] for each in result["rounds_ms"]) for it in cells}
+        kernels: {it: statistics.median(each[it] for each in result[key]) for it in cells}
         for kernels, result in results.items()
     }
     peers = [it for kernels, it in times.items() if kernels in PEERS]
-    facts = {"load_s": "load, s", "weights_gib": "weights, GiB", "peak_gib": "peak, GiB"}
-    facts = {key: it for key, it in facts.items() if key in first}
-    header = ["kernels", *(f"{it}, ms" for it in cells), *facts.values(), "logprobs' distance"]
     rows = []
-    for kernels, result in results.items():
-        row = [kernels]
-        for cell, ms in times[kernels].items():
+    for kernels, own in times.items():
+        rows.append(row := [kernels])
+        for cell, ms in own.items():
             is_compared = peers and kernels not in PEERS
             gain = f" ({min(it[cell] for it in peers) / ms:.2f}x)" if is_compared else ""
             row.append(f"{ms:.2f}{gain}")
-        distance = np.abs(np.subtract(result["logprobs"], first["logprobs"])).mean()
-        rows.append([*row, *(f"{result[it]:.2f}" for it in facts), f"{distance:.4f}"])
-    return markdown(header, rows)
+    return ["kernels", *(f"{it}, ms" for it in cells)], rows
+
+
+def tables(results: dict[str, dict[str, Any]]) -> str:
+    first = next(iter(results.values()))
+    facts = {"load_s": "load, s", "weights_gib": "weights, GiB", "peak_gib": "peak, GiB"}
+    facts = {key: it for key, it in facts.items() if key in first}
+    header, rows = timings(results, "rounds_ms")
+    for row, result in zip(rows, results.values(), strict=True):
+        row += [*(f"{result[it]:.2f}" for it in facts), f"{logprob_distance(result, first):.4f}"]
+    steps = markdown([*header, *facts.values(), "logprobs' distance"], rows)
+    if not first["graphs_ms"][0]:
+        return steps
+    return f"{steps}\n\nA step's CUDA graph alone:\n\n{markdown(*timings(results, 'graphs_ms'))}"
 
 
 def main() -> int:
@@ -271,7 +314,7 @@ def main() -> int:
     if args.json:
         args.json.write_text(json.dumps({"model": args.model, "kernels": results}))
     if results:
-        print(table(results))
+        print(tables(results))
     return int(len(results) < len(args.kernels))
 
 
