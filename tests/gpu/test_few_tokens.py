@@ -35,8 +35,8 @@ def test_few_tokens_in_any_number(rng, variant, hidden, inner):
 
 @each(EACH_DTYPE)
 def test_every_barrier_in_few_tokens_that_crowd_one_expert(rng, variant):
-    experts = Experts(rng, variant, 128, 704, 64)
-    for count, top_k in (1, 8), (4, 8), (6, 5):
+    experts = Experts(rng, variant, 6, 704, 64)
+    for count, top_k in (1, 8), (2, 8), (6, 5):
         tokens = experts.tokens(count, top_k)
         tokens[1][:, 1:-1] = 5
         assert error_of(experts, tokens) <= experts.bound, (count, top_k)

@@ -304,13 +304,13 @@ def test_tuning_covers_every_call(flags, load, tmp_path):
     folder = TinyModel("qwen3_moe", files.gptq).save(tmp_path / "model")
     tp, ep = flags.get("tp", 1), 2 if "enable_expert_parallel" in flags else 1
     file = tmp_path / "configs.json"
-    paddle_tune.ensure_tuned(folder, tp, ep=ep, server="vllm", output=file, m=[7, 14])
+    paddle_tune.ensure_tuned(folder, tp, ep=ep, server="vllm", output=file, m=[21, 42])
     model = load(folder, {"op_configs": str(file)}, **flags)
-    x, _ = inputs()
+    x = inputs()[0].repeat(3, 1)  # On Hopper, experts look up no config for fewer tokens.
     multiplied(find(model, f"{ATTENTION}.qkv_proj"), x)
     multiplied(find(model, f"{ATTENTION}.o_proj"), x[:, : HIDDEN // tp].contiguous())
-    ids = torch.arange(14, device=DEVICE).reshape(7, 2) % EXPERTS
-    find(model, f"{MLP}.experts").forward_modular(x, torch.ones(7, 2, device=DEVICE), ids)
+    ids = torch.arange(42, device=DEVICE).reshape(21, 2) % EXPERTS
+    find(model, f"{MLP}.experts").forward_modular(x, torch.ones(21, 2, device=DEVICE), ids)
     assert paddle_tune.stats()["missed"] == []
     assert paddle_tune.stats()["hits"] == 4
 
