@@ -4,7 +4,8 @@
 
 MODEL is a checkpoint's folder, or a name for random GPTQ weights in groups of 128: "dense" has
 Qwen3-8B's sizes, "moe" has 24 layers of Qwen3-30B-A3B's, and "small_moe" is for a quick check.
-The engines start side by side, load one at a time, and then take turns on one card.
+The engines start side by side, load one at a time while the others wait, and then take turns on
+one card.
 A step is the difference between generating 104 and 8 tokens, over 96. A slow host can hide the
 card's part of that, so a second table has the time of a step's CUDA graph alone.
 """
@@ -128,8 +129,8 @@ def engine_flags(kernels: str, folder: Path, args: argparse.Namespace) -> dict[s
     return flags
 
 
-def run_engine(flags: dict[str, Any], args: argparse.Namespace, loading: Any, pipe: Any) -> None:
-    """Sends what start-up showed, and then a round of times whenever it is asked."""
+def run_engine(flags: dict[str, Any], args: argparse.Namespace, pipe: Any) -> None:
+    """Pauses before and after loading, sends what start-up showed, and then times when asked."""
     os.dup2(2, 1)  # vLLM logs to stdout.
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     import torch
@@ -139,14 +140,19 @@ def run_engine(flags: dict[str, Any], args: argparse.Namespace, loading: Any, pi
     facts: dict[str, Any] = {}
     load_model, has_gpu = BaseModelLoader.load_model, torch.cuda.is_available()
 
+    def pause() -> None:
+        pipe.send(None)
+        pipe.recv()
+
     def timed_load(*given: Any, **named: Any) -> Any:
-        with loading:
-            start = time.perf_counter()
-            model = load_model(*given, **named)
-            if has_gpu:
-                torch.cuda.synchronize()
-                facts["weights_gib"] = torch.cuda.memory_allocated() / 2**30
-            facts["load_s"] = time.perf_counter() - start
+        pause()
+        start = time.perf_counter()
+        model = load_model(*given, **named)
+        if has_gpu:
+            torch.cuda.synchronize()
+            facts["weights_gib"] = torch.cuda.memory_allocated() / 2**30
+        facts["load_s"] = time.perf_counter() - start
+        pause()
         return model
 
     BaseModelLoader.load_model = timed_load
@@ -207,21 +213,36 @@ def run_engine(flags: dict[str, Any], args: argparse.Namespace, loading: Any, pi
 def measure(folder: Path, args: argparse.Namespace) -> dict[str, dict[str, Any]]:
     """By kernels. An engine that fails has printed why, and is left out."""
     context = multiprocessing.get_context("spawn")
-    loading, engines = context.Lock(), []
+    engines = []
     pipes: dict[str, Connection] = {}
     for kernels in args.kernels:
         pipes[kernels], theirs = context.Pipe()
         flags = engine_flags(kernels, folder, args)
-        engines.append(context.Process(target=run_engine, args=(flags, args, loading, theirs)))
+        engines.append(context.Process(target=run_engine, args=(flags, args, theirs)))
         engines[-1].start()
         theirs.close()
-    results = {}
-    try:
-        for kernels, pipe in pipes.items():
+
+    def answers(ask: bool) -> dict[str, Any]:
+        """One engine after the other, each perhaps told to go on first."""
+        given = {}
+        for kernels, pipe in list(pipes.items()):
             try:
-                results[kernels] = pipe.recv() | {"rounds_ms": [], "graphs_ms": []}
-            except EOFError:
+                if ask:
+                    pipe.send(True)
+                given[kernels] = pipe.recv()
+            except (EOFError, ConnectionError):
                 print(f"{kernels} did not start", file=sys.stderr)
+                del pipes[kernels]
+        return given
+
+    try:
+        # Another engine's imports or compiling would slow a load, and most one that uses threads.
+        answers(ask=False)
+        answers(ask=True)
+        for pipe in pipes.values():
+            pipe.send(True)
+        started = answers(ask=False)
+        results = {name: it | {"rounds_ms": [], "graphs_ms": []} for name, it in started.items()}
         for _ in range(args.rounds):
             for kernels, result in results.items():
                 pipes[kernels].send(True)
