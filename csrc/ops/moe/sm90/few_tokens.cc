@@ -20,7 +20,7 @@ bool suits(const MlpWeights& weights, int64_t choices, const DeviceInfo& device)
   int64_t bytes = 0;
   for (const gemm::CheckedWeight* weight : {&weights.gate_up, &weights.down}) {
     const gemm::Packing& packing = *weight->variant.packing;
-    if (packing.takes_fp8 || weight->k % (kStageK / 2)) return false;
+    if (packing.takes_fp8 || !packing.is_portable || weight->k % (kStageK / 2)) return false;
     bytes += weight->n * weight->k * packing.bits() / 8;
   }
   return choices * bytes <= kMostProcessorBytes * device.processors;
