@@ -3,7 +3,7 @@
 function(paddle_tune_kernel_version root version files)
   file(GLOB_RECURSE unread RELATIVE ${root}
        ${root}/csrc/*.cc ${root}/csrc/*.cu ${root}/csrc/*.h ${root}/csrc/*.cuh)
-  list(FILTER unread INCLUDE REGEX "^csrc/(cuda|gemm)/|/gpu/|cpu")
+  list(FILTER unread INCLUDE REGEX "^csrc/(cuda|gemm)/|/(gpu|sm90)/|cpu")
   list(FILTER unread EXCLUDE REGEX "/measure/")
   set(found ${unread})
   while(unread)
