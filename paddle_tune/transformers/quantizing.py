@@ -134,7 +134,7 @@ def dequantized(model: Any, in_float32: bool = True) -> Any:
     It keeps our MoE layers.
     """
     model = copy.deepcopy(model).float() if in_float32 else copy.deepcopy(model)
-    dtype = model.dtype
+    dtype = torch.float32 if in_float32 else model.dtype
     for name, layer in list(model.named_modules()):
         if isinstance(layer, QuantizedLinear):
             linear = torch.nn.Linear(layer.in_features, layer.out_features, device="meta")
