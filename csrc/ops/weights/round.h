@@ -80,8 +80,8 @@ PADDLE_TUNE_HOST_DEVICE inline void round_group(const RoundArgs& args, int64_t c
   }
 }
 
-// CUDA builds only.
 void run_on_cpu(const RoundArgs& args);
+// CUDA builds only.
 void run_on_gpu(const RoundArgs& args, const DeviceInfo& device, Stream stream);
 
 }  // namespace paddle_tune::weights
