@@ -52,6 +52,7 @@ class Dispatcher {
       if (!shared) workspace();
     }
 
+    const Config& config() const { return config_; }
     void* workspace() const { return workspace_.data(part_); }
     void launch(const Args& args) const { family_.launch(config_, args, device_, stream_); }
 

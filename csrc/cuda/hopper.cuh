@@ -130,7 +130,7 @@ __device__ __forceinline__ void wait(uint32_t barrier, uint32_t parity) {
       : "memory");
 }
 
-// TMA. Every tensor map has three dimensions, innermost first.
+// TMA. A tensor map has three dimensions, innermost first, unless its rows are cut into parts.
 
 struct Coordinates {
   int column, row, matrix = 0;
@@ -171,6 +171,22 @@ __device__ __forceinline__ void load_box(uint32_t to, const CUtensorMap& map, Co
         "l"(&map), "r"(at.column), "r"(at.row), "r"(at.matrix), "r"(barrier), "h"(ctas), "l"(policy)
         : "memory");
   }
+}
+
+// These two take a box from each part of the rows: see Matrices::parts.
+__device__ __forceinline__ void prefetch_parts(const CUtensorMap& map, Coordinates at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
+               "r"(at.column), "r"(0), "r"(at.row), "r"(at.matrix)
+               : "memory");
+}
+
+__device__ __forceinline__ void load_parts(uint32_t to, const CUtensorMap& map, Coordinates at,
+                                           uint32_t barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(to),
+      "l"(&map), "r"(at.column), "r"(0), "r"(at.row), "r"(at.matrix), "r"(barrier)
+      : "memory");
 }
 
 // Each writing thread calls this between its stores and the barrier before store_box.

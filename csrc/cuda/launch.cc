@@ -3,6 +3,7 @@
 #include <cudaTypedefs.h>
 #include <cuda_runtime.h>
 
+#include <algorithm>
 #include <array>
 #include <map>
 #include <tuple>
@@ -73,21 +74,29 @@ CUtensorMap encode_tensor_map(const Matrices& matrices, int box_columns, int box
   static const auto encode =
       driver_function<PFN_cuTensorMapEncodeTiled_v12000>("cuTensorMapEncodeTiled");
   const cuuint64_t row_bytes = matrices.columns * matrices.element_bytes;
-  const cuuint64_t sizes[] = {static_cast<cuuint64_t>(matrices.columns),
-                              static_cast<cuuint64_t>(matrices.rows),
-                              static_cast<cuuint64_t>(matrices.count)};
-  const cuuint64_t strides[] = {row_bytes, matrices.slides ? row_bytes : row_bytes * matrices.rows};
-  const cuuint32_t box[] = {static_cast<cuuint32_t>(box_columns), static_cast<cuuint32_t>(box_rows),
-                            1};
-  const cuuint32_t steps[] = {1, 1, 1};
+  const cuuint64_t matrix_bytes = matrices.slides ? row_bytes : row_bytes * matrices.rows;
+  const int parts = std::max(matrices.parts, 1);
+  std::vector<cuuint64_t> sizes{static_cast<cuuint64_t>(matrices.columns / parts),
+                                static_cast<cuuint64_t>(matrices.rows),
+                                static_cast<cuuint64_t>(matrices.count)};
+  std::vector<cuuint64_t> strides{row_bytes, matrix_bytes};
+  std::vector<cuuint32_t> box{static_cast<cuuint32_t>(box_columns / parts),
+                              static_cast<cuuint32_t>(box_rows),
+                              static_cast<cuuint32_t>(matrices.box_matrices)};
+  if (matrices.parts) {
+    sizes.insert(sizes.begin() + 1, parts);
+    strides.insert(strides.begin(), row_bytes / parts);
+    box.insert(box.begin() + 1, parts);
+  }
+  const cuuint32_t steps[] = {1, 1, 1, 1};
   const auto swizzled = box_columns * matrices.element_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
                                                                    : CU_TENSOR_MAP_SWIZZLE_128B;
   CUtensorMap map;
   // Promotion to 256 bytes would stream weights 3% slower.
   const auto try_encode = [&] {
-    return encode(&map, type_of_size(matrices.element_bytes), 3, const_cast<void*>(matrices.data),
-                  sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                  swizzle ? swizzled : CU_TENSOR_MAP_SWIZZLE_NONE,
+    return encode(&map, type_of_size(matrices.element_bytes), sizes.size(),
+                  const_cast<void*>(matrices.data), sizes.data(), strides.data(), box.data(), steps,
+                  CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle ? swizzled : CU_TENSOR_MAP_SWIZZLE_NONE,
                   CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   };
   CUresult status = try_encode();
@@ -117,10 +126,10 @@ CUtensorMap make_tensor_map(const Matrices& matrices, int box_columns, int box_r
   };
   constexpr int kSlotBits = 11;
   thread_local std::vector<Slot> slots(1 << kSlotBits);
-  const Key key = {reinterpret_cast<int64_t>(matrices.data), matrices.columns, matrices.rows,
-                   matrices.count,
-                   box_columns << 20 | box_rows << 8 | matrices.element_bytes << 2 |
-                       matrices.slides << 1 | swizzle};
+  const Key key = {
+      reinterpret_cast<int64_t>(matrices.data), matrices.columns, matrices.rows, matrices.count,
+      int64_t{matrices.parts} << 40 | int64_t{matrices.box_matrices} << 32 | box_columns << 20 |
+          box_rows << 8 | matrices.element_bytes << 2 | matrices.slides << 1 | swizzle};
   uint64_t hash = 0;
   for (const int64_t part : key) hash = (hash ^ hash >> 32 ^ part) * 0x9e3779b97f4a7c15;
   Slot& slot = slots[hash >> (64 - kSlotBits)];

@@ -16,6 +16,10 @@ struct Matrices {
   int element_bytes;
   int64_t columns, rows, count = 1;
   bool slides = false;  // Each matrix then starts one row after the one before.
+  int box_matrices = 1;
+  // Unless 0, each row is cut into this many equal parts, and a box takes an equal share of its
+  // columns from each. A column then counts within a part.
+  int parts = 0;
 };
 
 // Boxes with rows of 64 or 128 bytes are swizzled when asked.

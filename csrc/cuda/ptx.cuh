@@ -32,6 +32,23 @@ __device__ __forceinline__ int uniform_min(int a, int b) {
   return b + ((a - b) & negative_if_a);
 }
 
+// Volatile, as lane_index is.
+__device__ __forceinline__ unsigned thread_index() {
+  unsigned thread;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  return thread;
+}
+
+// Of this lane's value and those of the lanes below it.
+__device__ __forceinline__ int sum_up_to_lane(int value) {
+#pragma unroll
+  for (int step = 1; step < kWarpSize; step *= 2) {
+    const int below = __shfl_up_sync(kAllLanes, value, step);
+    if (lane_index() >= step) value += below;
+  }
+  return value;
+}
+
 __device__ __forceinline__ int warp_index() { return uniform(threadIdx.x / kWarpSize); }
 
 __device__ __forceinline__ void named_barrier(int id, int threads) {
@@ -54,8 +71,9 @@ __device__ __forceinline__ int load_past_l1_if(bool condition, const int* addres
   return value;
 }
 
-__device__ __forceinline__ void store_global_if(bool condition, void* address, uint32_t value) {
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.b32 [%0], %1; }" ::"l"(address),
+// To global or shared memory.
+__device__ __forceinline__ void store_if(bool condition, void* address, uint32_t value) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p st.b32 [%0], %1; }" ::"l"(address),
                "r"(value), "r"(int{condition})
                : "memory");
 }
@@ -112,6 +130,10 @@ __device__ __forceinline__ void store_shared(uint32_t address, float4 value) {
                : "memory");
 }
 
+__device__ __forceinline__ void increment_shared(uint32_t address) {
+  asm volatile("red.shared.add.u32 [%0], 1;" ::"r"(address) : "memory");
+}
+
 // Lane i gives the address of 16-byte row i, and gets word i of each of the four 8-row matrices.
 __device__ __forceinline__ void load_matrices(uint32_t (&words)[4], uint32_t row_address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
@@ -154,6 +176,16 @@ __device__ __forceinline__ void copy_async(uint32_t to, const void* from, bool i
                  "r"(bytes_read)
                  : "memory");
   }
+}
+
+// 16 bytes, with no branch around it.
+__device__ __forceinline__ void copy_async_if(bool condition, uint32_t to, const void* from,
+                                              bool in_bounds = true) {
+  asm volatile(
+      "{ .reg .pred p, past; setp.ne.b32 p, %2, 0; setp.eq.b32 past, %3, 0;"
+      "  @p cp.async.cg.shared.global [%0], [%1], 16, past; }" ::"r"(to),
+      "l"(from), "r"(int{condition}), "r"(int{in_bounds})
+      : "memory");
 }
 
 __device__ __forceinline__ void copy_word_async_if(bool condition, uint32_t to, const void* from) {

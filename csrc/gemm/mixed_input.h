@@ -7,6 +7,7 @@
 #include "core/backend.h"
 #include "gemm/epilogue/output.h"
 #include "gemm/formats/format.h"
+#include "gemm/fusion.h"
 #include "gemm/routing.h"
 
 namespace paddle_tune::gemm::mixed_input {
@@ -56,6 +57,9 @@ struct Args {
   const int32_t* routing_values = nullptr;
   int routing_stride = 1;
   bool offsets_start_with_zero = false, zeroes_unused_rows = true;  // See Routing.
+  Fusion fusion;  // Only what wgmma_fusion allows. The next two are read as it says.
+  Activation activation;
+  ExpertChoices choices = {};
 
   Routing routing() const {
     const int matrices = problem.layout == RowLayout::kMasked ? problem.experts : 1;
@@ -72,7 +76,9 @@ struct Args {
             x_scale,
             out_scale * divisor,
             static_cast<int>(problem.n),
-            out_dtype};
+            out_dtype,
+            fusion.activates,
+            activation};
   }
 };
 
@@ -89,5 +95,9 @@ using Family = Backend<Problem, Args>;
 const Family& cpu_family();
 const Family& wgmma_family();  // Hopper; only in a CUDA build.
 const Family& mma_family();    // int4 on Ada and every later card; only in a CUDA build.
+
+// As much of `wanted` as this usable config of wgmma_family can do.
+Fusion wgmma_fusion(const Config& config, const Problem& problem, Fusion wanted,
+                    const DeviceInfo& device);
 
 }  // namespace paddle_tune::gemm::mixed_input

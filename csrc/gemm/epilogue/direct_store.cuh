@@ -31,8 +31,8 @@ class OutputTile {
   // Two channels of each.
   __device__ void store_two_tokens(int token, int channel, uint32_t first, uint32_t second) const {
     char* const to = at(token, channel);
-    cuda::store_global_if(has(token, channel), to, first);
-    cuda::store_global_if(has(token + 1, channel), to + row_bytes_, second);
+    cuda::store_if(has(token, channel), to, first);
+    cuda::store_if(has(token + 1, channel), to + row_bytes_, second);
   }
 
   // Likewise, where the output is float32, and so has everything twice as far from its start.

@@ -3,6 +3,7 @@
 
 #include "core/dtype.h"
 #include "core/integer.h"
+#include "gemm/epilogue/activation.h"
 
 namespace paddle_tune::gemm {
 
@@ -21,6 +22,8 @@ struct Output {
   float factor;
   int n;
   DType dtype;
+  bool is_gated = false;  // `data` then has n / 2 columns: see sm90/epilogue/activate.cuh.
+  Activation activation = {};
 };
 
 // One channel's values. A null vector leaves the default.

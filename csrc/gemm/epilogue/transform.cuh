@@ -22,7 +22,7 @@ struct LaneTransform {
 
 // A tile's part of the Output's vectors, in shared memory. Copying them there during the main loop
 // hides their latency at no cost in registers.
-template <int kChannels, bool kHasChannelScale>
+template <int kChannels, bool kHasChannelScale, bool kMayBeGated>
 struct StagedVectors {
   const Output& out;
   uint32_t channels;  // Each term in turn, with room for float32.
@@ -39,7 +39,12 @@ struct StagedVectors {
       // In shifts, since with little K a tile waits for the warp that runs this.
       const int shift = vector.dtype == DType::kFloat32 ? 2 : 1;
       const int channel = first + (piece << (4 - shift));
-      const int64_t index = offset + min(tile_channel + channel, out.n - (16 >> shift));
+      int in_matrix = tile_channel + channel;
+      if (kMayBeGated && out.is_gated) {
+        in_matrix =
+            tile_channel / 2 + channel + (channel < kChannels / 2 ? 0 : (out.n - kChannels) / 2);
+      }
+      const int64_t index = offset + min(in_matrix, out.n - (16 >> shift));
       const char* const source = static_cast<const char*>(vector.data) + (index << shift);
       if (channel < end) cuda::copy_async<16>(staged(term) + (channel << shift), source);
     }

@@ -12,14 +12,16 @@
 
 namespace paddle_tune::gemm {
 
-constexpr int kLongestRun = 8, kWidestWindow = kLongestRun * cuda::kWarpSize;
+constexpr int kLongestRun = kWidestWindow / cuda::kWarpSize;
 
 template <class T, int kRun>
 class ExpertScheduler : TileWalk<T> {
  public:
   static constexpr bool kReadsRouting = true;
 
-  __device__ ExpertScheduler(const TileSpace& space, CtaPlace place) : TileWalk<T>(space, place) {
+  // Unless 0, `shared_ends` holds the offsets in shared memory.
+  __device__ ExpertScheduler(const TileSpace& space, CtaPlace place, uint32_t shared_ends = 0)
+      : TileWalk<T>(space, place), shared_ends_(shared_ends) {
     restart();
     if constexpr (T::kHasHalves) {
       while (!is_last_window()) hold_next_window();
@@ -35,6 +37,9 @@ class ExpertScheduler : TileWalk<T> {
   // Once next() has given no_work(): where the rows that belong to experts end, or -1 if a value
   // was bad at any reading.
   __device__ int routed_end() const { return routed_end_; }
+
+  // Offsets: the first row of the last tile's expert.
+  __device__ int expert_row() const { return expert_row_; }
 
   // Forgets the routing that it has read, and the tiles that it has handed out.
   __device__ void restart() {
@@ -79,10 +84,17 @@ class ExpertScheduler : TileWalk<T> {
   // Past the last expert, it reads that one again.
   __device__ void read(int (&values)[kRun], int& first_row) const {
     const int first = own_expert(), last = routing().experts - 1;
-#pragma unroll
-    for (int i = 0; i < kRun; ++i) values[i] = routing_value(routing(), min(first + i, last));
     const int lowest = routing().starts_with_zero ? -1 : 0;
-    first_row = routing_value(routing(), max(min(first - 1, last), lowest));
+    const auto read_with = [&](auto value) {
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) values[i] = value(min(first + i, last));
+      first_row = value(max(min(first - 1, last), lowest));
+    };
+    if (shared_ends_) {
+      read_with([&](int expert) { return cuda::load_shared(shared_ends_ + 4 * expert); });
+    } else {
+      read_with([&](int expert) { return routing_value(routing(), expert); });
+    }
     if (!has_offsets() || first - 1 < lowest) first_row = 0;
   }
 
@@ -106,13 +118,7 @@ class ExpertScheduler : TileWalk<T> {
     } else if (has_offsets() && is_last_window() && routed_end_ >= 0) {
       routed_end_ = __shfl_sync(cuda::kAllLanes, row, cuda::kWarpSize - 1);
     }
-    end_ = own;
-#pragma unroll
-    for (int step = 1; step < cuda::kWarpSize; step *= 2) {
-      const int below = __shfl_up_sync(cuda::kAllLanes, end_, step);
-      if (cuda::lane_index() >= step) end_ += below;
-    }
-    end_ += tiles_before;
+    end_ = tiles_before + cuda::sum_up_to_lane(own);
     begin_ = end_ - own;
   }
 
@@ -137,10 +143,12 @@ class ExpertScheduler : TileWalk<T> {
     if (static_cast<unsigned>(within) >= raster.count()) return no_work();
     Work work = this->work_at(raster, within, rows,
                               first_expert_ + lane * kRun + (kRun > 1 ? found(expert) : 0));
-    if (has_offsets()) work.token += row;
+    if (has_offsets()) work.token += expert_row_ = row;
     return work;
   }
 
+  uint32_t shared_ends_;
+  int expert_row_ = 0;
   int tiles_ = INT_MAX;  // Counted only for half tiles; find() notices the end by itself.
   int first_expert_;     // Of the window.
   int routed_end_ = routing().rows;
@@ -153,16 +161,18 @@ class ExpertScheduler : TileWalk<T> {
 // Calls use(scheduler) with the one for a masked or offsets layout.
 template <class T, class Use>
 __device__ __forceinline__ void with_expert_scheduler(const TileSpace& space, CtaPlace place,
-                                                      Use use) {
-  if (space.routing.experts <= cuda::kWarpSize) return use(ExpertScheduler<T, 1>(space, place));
-  use(ExpertScheduler<T, kLongestRun>(space, place));
+                                                      Use use, uint32_t shared_ends = 0) {
+  if (space.routing.experts <= cuda::kWarpSize)
+    return use(ExpertScheduler<T, 1>(space, place, shared_ends));
+  use(ExpertScheduler<T, kLongestRun>(space, place, shared_ends));
 }
 
 // Likewise, or for the dense layout.
 template <class T, class Use>
-__device__ __forceinline__ void with_scheduler(const TileSpace& space, CtaPlace place, Use use) {
+__device__ __forceinline__ void with_scheduler(const TileSpace& space, CtaPlace place, Use use,
+                                               uint32_t shared_ends = 0) {
   if (space.routing.layout == RowLayout::kDense) return use(DenseScheduler<T>(space, place));
-  with_expert_scheduler<T>(space, place, use);
+  with_expert_scheduler<T>(space, place, use, shared_ends);
 }
 
 }  // namespace paddle_tune::gemm

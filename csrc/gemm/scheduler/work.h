@@ -6,6 +6,8 @@
 
 namespace paddle_tune::gemm {
 
+constexpr int kWidestWindow = 256;  // The experts whose routing a scheduler reads at once.
+
 // A call's output tiles. Cluster i takes positions i, i + clusters, ... of the raster.
 struct TileSpace {
   Routing routing;

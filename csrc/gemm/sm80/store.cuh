@@ -40,7 +40,7 @@ class ChannelPair {
     if constexpr (sizeof(Element) == 4) {
       if (condition) *reinterpret_cast<float2*>(to) = {even, odd};
     } else {
-      cuda::store_global_if(condition, to, cuda::pack_pair(even, odd, out.dtype));
+      cuda::store_if(condition, to, cuda::pack_pair(even, odd, out.dtype));
     }
   }
 

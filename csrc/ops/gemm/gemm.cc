@@ -31,11 +31,11 @@ Gemm::Gemm(const CheckedWeight& weight, int64_t rows, int64_t expected_m, DType 
     : weight(weight),
       x_dtype(weight.variant.packing->takes_fp8 ? DType::kFloat8E4M3 : x_dtype),
       context_(context),
-      m_(key_m(weight.variant.layout, rows, weight.variant.experts, expected_m)) {
+      m_(key_m(weight.variant.layout, rows, weight.variant.experts, expected_m)),
+      all_rows_(rows * (weight.variant.layout == RowLayout::kMasked ? weight.variant.experts : 1)) {
   const Variant& variant = weight.variant;
-  if (variant.layout == RowLayout::kMasked) rows *= variant.experts;
   if (variant.packing->format) {
-    mixed_.emplace(mixed_problem(*this, m_, rows), context.device.index, context.options,
+    mixed_.emplace(mixed_problem(*this, m_, all_rows_), context.device.index, context.options,
                    &context.workspace);
   } else {
     block_.emplace(variant.problem<block_scaled::Problem>(m_, weight.n, weight.k),
@@ -113,13 +113,32 @@ quantize_fp8::Pending Gemm::multiply_inside(const Rows& x, Routing routing, void
   return pending;
 }
 
+void Gemm::fuse([[maybe_unused]] Fusion wanted, const Activation& activation) {
+  activation_ = activation;
+#ifdef PADDLE_TUNE_CUDA
+  const Config& config = mixed_ ? mixed_->config() : block_->config();
+  if (config.kernel != mixed_input::wgmma_family().kernel()) return;
+  wanted.activates &= !config.get("activates_apart") && !getenv("PT_APART");
+  wanted.gathers &= !config.get("scatters") && !getenv("PT_SCATTER");
+  wanted.sorts &= !getenv("PT_SORT");
+  if (mixed_) {
+    fusion_ = wgmma_fusion(config, mixed_problem(*this, m_, all_rows_), wanted, context_.device);
+  }
+#endif
+}
+
+void Gemm::multiply_and_activate(const Rows& x, Routing routing, void* out, float* out_scales) {
+  routing.zeroes_unused_rows = false;
+  launch(x, routing, out, DType::kBFloat16, {}, out_scales);
+}
+
 quantize_fp8::Pending Gemm::pending_bias() const {
   const std::optional<Tensor>& bias = weight.weight.bias;
   return bias ? quantize_fp8::Pending{bias->data, bias->dtype} : quantize_fp8::Pending{};
 }
 
 void Gemm::launch(const Rows& x, const Routing& routing, void* out, DType out_dtype,
-                  const quantize_fp8::Pending& pending) {
+                  const quantize_fp8::Pending& pending, float* out_scales) {
   const Matrix matrix = weight.matrix();
   const auto launch_with = [&](auto& args, const auto& launcher) {
     args.out = out;
@@ -160,6 +179,9 @@ void Gemm::launch(const Rows& x, const Routing& routing, void* out, DType out_dt
   }
   args.out_scale = out_scale / pending.factor;
   args.routing_values = routing.values;
+  args.fusion = fusion_;
+  args.activation = activation_;
+  if (fusion_.gathers) args.choices = *x.choices;
   args.workspace = mixed_->workspace();
   launch_with(args, *mixed_);
 }

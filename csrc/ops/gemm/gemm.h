@@ -12,6 +12,7 @@ struct Rows {
   const void* data = nullptr;
   const float* scales = nullptr;  // One a row, or for block-scaled weights one for each 128 values.
   Shape scale_strides = {};       // Of an expert, a row and a block, unless those are dense.
+  const ExpertChoices* choices = nullptr;  // For a GEMM that gathers.
 };
 
 class Gemm {
@@ -38,6 +39,12 @@ class Gemm {
   quantize_fp8::Pending multiply_inside(const Rows& x, Routing routing, void* sums,
                                         bool leaves_bias = false);
 
+  // Takes on as much of `wanted` as its kernel can do, less what its config switches off.
+  void fuse(Fusion wanted, const Activation& activation);
+  const Fusion& fusion() const { return fusion_; }
+  // If it activates: makes the next GEMM's x.
+  void multiply_and_activate(const Rows& x, Routing routing, void* out, float* out_scales);
+
   const CheckedWeight& weight;
   const DType x_dtype;  // As the kernel takes it.
   float out_scale = 1;  // Not for block-scaled weights.
@@ -46,10 +53,12 @@ class Gemm {
   quantize_fp8::Pending pending_bias() const;
   // The kernel applies all but what is `pending`.
   void launch(const Rows& x, const Routing& routing, void* out, DType out_dtype,
-              const quantize_fp8::Pending& pending = {});
+              const quantize_fp8::Pending& pending = {}, float* out_scales = nullptr);
 
   Context& context_;
-  int64_t m_;
+  int64_t m_, all_rows_;
+  Fusion fusion_;
+  Activation activation_;
   std::optional<Dispatcher<MixedInputOp>::Launcher> mixed_;
   std::optional<Dispatcher<BlockScaledOp>::Launcher> block_;
 };

@@ -47,39 +47,50 @@ Placement MlpWeights::check_tensors() const {
   return placement;
 }
 
-Mlp::Mlp(const MlpWeights& weights, int64_t rows, int64_t expected_m, DType x_dtype, bool narrows,
-         Context& context)
+Mlp::Mlp(const MlpWeights& weights, int64_t rows, int64_t expected_m, DType x_dtype,
+         bool may_gather, Context& context)
     : gate_up(weights.gate_up, rows, expected_m, x_dtype, context),
       down(weights.down, rows, expected_m, gate_up.inner_dtype(), context),
       activation_(weights.activation),
-      context_(context) {
-  const Variant& variant = weights.down.variant;
-  if (variant.layout == RowLayout::kMasked) rows *= variant.experts;
-  const auto aligned = [](size_t bytes) { return round_up(bytes, Workspace::kAlignment); };
-  if (narrows) {
-    x_scales_ = aligned(rows * weights.gate_up.k * size_of(gate_up.x_dtype));
-    sums_ = x_scales_ + aligned(gate_up.scale_bytes(rows));
-  }
-  shared_bytes_ = sums_ + rows * weights.gate_up.n * size_of(gate_up.inner_dtype());
-  hidden_ = context.workspace.reserve(rows * weights.down.k * size_of(down.x_dtype));
-  hidden_scales_ = context.workspace.reserve(down.scale_bytes(rows));
+      context_(context),
+      rows_(rows *
+            (down.weight.variant.layout == RowLayout::kMasked ? down.weight.variant.experts : 1)) {
+  // A kernel stores the kind of x that it reads.
+  const bool is_same_x = gate_up.x_dtype == down.x_dtype &&
+                         gate_up.narrowing({}).groupsize == down.narrowing({}).groupsize;
+  gate_up.fuse({is_same_x, may_gather, may_gather}, activation_);
+  hidden_ = context.workspace.reserve(rows_ * weights.down.k * size_of(down.x_dtype));
+  hidden_scales_ = context.workspace.reserve(down.scale_bytes(rows_));
 }
 
-void Mlp::reserve(size_t sum_bytes) {
-  shared_ = context_.workspace.reserve(std::max(shared_bytes_, sum_bytes));
+void Mlp::reserve(int64_t x_rows, size_t sum_bytes) {
+  const auto aligned = [](size_t bytes) { return round_up(bytes, Workspace::kAlignment); };
+  const Fusion& fusion = gate_up.fusion();
+  sources_ = x_rows * gate_up.weight.k * size_of(gate_up.x_dtype);
+  x_scales_ = aligned(sources_ + (fusion.gathers ? rows_ * sizeof(int32_t) : 0));
+  sums_ = x_scales_ + aligned(x_rows ? gate_up.scale_bytes(rows_) : 0);
+  const size_t own_sums =
+      fusion.activates ? 0 : rows_ * gate_up.weight.n * size_of(gate_up.inner_dtype());
+  shared_ = context_.workspace.reserve(std::max(sums_ + own_sums, sum_bytes));
 }
 
 Rows Mlp::activate(const Rows& x, const Routing& routing) {
+  void* const hidden = context_.workspace.data(hidden_);
+  float* const scales = context_.workspace.data<float>(hidden_scales_);
+  if (gate_up.fusion().activates) {
+    gate_up.multiply_and_activate(x, routing, hidden, scales);
+    return {hidden, scales};
+  }
   quantize_fp8::Args step = down.narrowing(routing);
   step.pending = gate_up.multiply_inside(x, routing, at(sums_));
   step.x = at(sums_);
   step.dtype = gate_up.inner_dtype();
   step.gated = true;
   step.activation = activation_;
-  step.out = context_.workspace.data(hidden_);
-  step.scales = context_.workspace.data<float>(hidden_scales_);
+  step.out = hidden;
+  step.scales = scales;
   context_.run(step);
-  return {step.out, step.scales};
+  return {hidden, scales};
 }
 
 namespace {
@@ -102,9 +113,10 @@ void run(const Operands& it, const CallOptions& options) {
   const bool takes_fp8 = weights.gate_up.variant.packing->takes_fp8;
   const bool narrows = it.x.dtype != (takes_fp8 ? DType::kFloat8E4M3 : DType::kBFloat16);
   Context context(it.out.device, options);
-  Mlp mlp(weights, routing.rows, it.expected_m, it.x.dtype, narrows, context);
+  Mlp mlp(weights, routing.rows, it.expected_m, it.x.dtype, false, context);
   const int64_t sums = mlp.down.finishes(it.out.dtype) ? 0 : it.out.shape.elements();
-  mlp.reserve(sums * size_of(mlp.down.unfinished_dtype(it.out.dtype)));
+  mlp.reserve(narrows ? routing.all_rows() : 0,
+              sums * size_of(mlp.down.unfinished_dtype(it.out.dtype)));
   Rows rows{it.x.data, it.x_scale ? static_cast<const float*>(it.x_scale->data) : nullptr};
   if (narrows) rows = mlp.gate_up.narrow(it.x, routing, mlp.x(), mlp.x_scales());
   mlp.down.multiply(mlp.activate(rows, routing), routing, it.out.data, it.out.dtype,

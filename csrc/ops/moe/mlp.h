@@ -1,6 +1,8 @@
 // The one expert pipeline, behind quantized_mlp and both MoE ops:
 //
 //   rows -> gate_up GEMM -> activation -> down GEMM
+//
+// Where its kernel can, gate_up applies the activation as it stores: see gemm/fusion.h.
 #pragma once
 
 #include "ops/gemm/gemm.h"
@@ -36,16 +38,17 @@ struct MlpWeights {
 
 class Mlp {
  public:
-  // Reserves its memory for this many rows (masked: of one expert). `narrows` says whether the
-  // caller needs room for the first GEMM's rows.
-  Mlp(const MlpWeights& weights, int64_t rows, int64_t expected_m, DType x_dtype, bool narrows,
+  // For this many rows (masked: of one expert). `may_gather` offers gate_up a MoE layer's choices.
+  Mlp(const MlpWeights& weights, int64_t rows, int64_t expected_m, DType x_dtype, bool may_gather,
       Context& context);
-  // Makes room for the second GEMM's sums too, over what is no longer read by then.
-  void reserve(size_t sum_bytes);
+  // Makes room for this many of the first GEMM's rows, and for the second GEMM's sums over what is
+  // no longer read by then.
+  void reserve(int64_t x_rows, size_t sum_bytes);
 
   void* x() { return at(0); }
-  float* x_scales() {
-    return gate_up.scale_bytes(1) ? static_cast<float*>(at(x_scales_)) : nullptr;
+  float* x_scales() { return sums_ > x_scales_ ? static_cast<float*>(at(x_scales_)) : nullptr; }
+  int32_t* sources() {
+    return gate_up.fusion().gathers ? static_cast<int32_t*>(at(sources_)) : nullptr;
   }
   void* down_sums() { return at(0); }
 
@@ -59,7 +62,8 @@ class Mlp {
 
   gemm::Activation activation_;
   Context& context_;
-  size_t x_scales_ = 0, sums_ = 0, shared_bytes_ = 0;
+  int64_t rows_;
+  size_t sources_ = 0, x_scales_ = 0, sums_ = 0;
   Workspace::Part shared_, hidden_, hidden_scales_;
 };
 

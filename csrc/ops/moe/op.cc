@@ -65,8 +65,12 @@ void run(const Operands& it, const CallOptions& options) {
 #endif
   const auto rows = context.workspace.reserve(step * top_k * sizeof(int32_t));
   const auto ends = context.workspace.reserve(experts * sizeof(int32_t));
-  Mlp mlp(weights, step * top_k, 0, it.x.dtype, true, context);
-  mlp.reserve(step * top_k * hidden * size_of(mlp.down.inner_dtype()));
+  // Narrowing copies a token once anyway.
+  const bool narrows = weights.gate_up.variant.packing->takes_fp8 || it.x.dtype != DType::kBFloat16;
+  Mlp mlp(weights, step * top_k, 0, it.x.dtype, !narrows || top_k > 1, context);
+  const Fusion& fusion = mlp.gate_up.fusion();
+  const int64_t x_rows = !fusion.gathers ? step * top_k : narrows ? step : 0;
+  mlp.reserve(x_rows, step * top_k * hidden * size_of(mlp.down.inner_dtype()));
 
   Scatter scatter;
   Combine combine;
@@ -79,7 +83,8 @@ void run(const Operands& it, const CallOptions& options) {
   scatter.out_dtype = mlp.gate_up.x_dtype;
   scatter.id_dtype = it.topk_ids.dtype;
   scatter.ends = context.workspace.data<int32_t>(ends);
-  scatter.out = mlp.x();
+  scatter.sources = mlp.sources();
+  scatter.out = x_rows ? mlp.x() : nullptr;
   scatter.scales = mlp.x_scales();
   combine.weight_dtype = it.topk_weights.dtype;
   combine.id_stride = size_of(it.topk_ids.dtype) / sizeof(int32_t);
@@ -97,8 +102,11 @@ void run(const Operands& it, const CallOptions& options) {
     combine.weights = rows_of(it.topk_weights, first);
     combine.out = rows_of(it.out, first);
     // steps.h says why nothing may come between these launches.
-    context.run(scatter);
-    const Rows activations = mlp.activate({scatter.out, scatter.scales}, combine.routing);
+    if (!fusion.sorts) context.run(scatter);
+    const ExpertChoices choices{combine.ids,  combine.id_stride, scatter.top_k,
+                                scatter.rows, scatter.ends,      scatter.sources};
+    const Rows activations = mlp.activate(
+        {x_rows ? scatter.out : scatter.x, scatter.scales, {}, &choices}, combine.routing);
     combine.pending =
         mlp.down.multiply_inside(activations, combine.routing, mlp.down_sums(), leaves_bias);
     context.run(combine);

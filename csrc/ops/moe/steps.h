@@ -31,6 +31,9 @@ struct Scatter {
   int32_t* ends = nullptr;  // [experts]: running totals of rows
   void* out = nullptr;      // [tokens * top_k,hidden]; the rows past the last end are unwritten
   float* scales = nullptr;  // One a row, or [rows,ceil(hidden/128)]; none for bfloat16
+  // Only on a GPU, for a GEMM that gathers: each row's token. `out` and scales of groups then have
+  // a row for each token, and a null `out` leaves x where it is.
+  int32_t* sources = nullptr;
 };
 
 // out[t] = the sum over j, in order and in float32, of weights[t,j] * values[rows[t,j]].

@@ -61,6 +61,8 @@ struct SixteenBitWeights : PackedWeights<Decode::kXType, 4 * Decode::kMatrices> 
   static constexpr auto& kTiles = kTilesFor16Bits;
   static constexpr bool kHasZeroPoints = Decode::kHasZeroPoints, kHasRunTimeGroups = true,
                         kTakesWarpProducts = true;
+  // float16 activations need their whole row for its scale.
+  static constexpr bool kActivates = Decode::kXType == DType::kBFloat16;
   static constexpr int kDecodeClocks = Decode::kInstructions, kUnitXBytes = 128;
   static constexpr DecodeScales kDecodeScales = Scales::kRows;
 

@@ -26,6 +26,7 @@ struct PackedWeights {
   // For the shortest groups that it takes; decode_scales() gives those of a call.
   static constexpr DecodeScales kDecodeScales = {};
   static constexpr bool kHasRunTimeGroups = false;
+  static constexpr bool kActivates = false;          // Whether its kernels have the gated store.
   static constexpr bool kTakesWarpProducts = false;  // See mainloop/warp_products.cuh.
 
   static constexpr DecodeScales decode_scales(int /*groupsize*/) { return kDecodeScales; }
@@ -34,12 +35,16 @@ struct PackedWeights {
   // `groupsize` is that of the sums that the main loop scales, or 0.
   static constexpr bool has_tile(const Tile& tile, int groupsize) { return tile.serves(groupsize); }
 
-  // A strip of 16 channels is a row of 8-byte elements.
+  // A strip of 16 channels is a row of 8-byte elements. For a gated store, the gates and the ups
+  // are two matrices, and CTAs along M take one each.
   static CUtensorMap weight_map(const Args& args, const Tile& tile, int cluster_m) {
     const Problem& problem = args.problem;
-    return cuda::make_tensor_map(
-        {args.weight, 8, problem.k * kBits / 4, problem.n / kAtomSize, problem.experts},
-        tile.stage_values() * kBits / 4, tile.channels() / kAtomSize / cluster_m, false);
+    const int halves = args.fusion.activates ? 2 : 1;
+    cuda::Matrices strips{args.weight, 8, problem.k * kBits / 4, problem.n / kAtomSize / halves,
+                          problem.experts * halves};
+    strips.box_matrices = std::max(halves / cluster_m, 1);
+    return cuda::make_tensor_map(strips, tile.stage_values() * kBits / 4,
+                                 tile.channels() / kAtomSize / std::max(halves, cluster_m), false);
   }
 
   // Calls move(offset in the stage's weights, coordinates) for each box of a stage that this CTA

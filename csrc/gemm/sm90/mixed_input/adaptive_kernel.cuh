@@ -9,11 +9,16 @@
 // narrowest compiled width that covers its share. Every CTA walks the raster, split or not.
 // Barriers beyond those of kernel.cuh: the queue's, one for each queued tile's vectors, and
 // `reusable`, which says that the cluster has read the last tile's split-K buffers.
+//
+// With gathered rows, the scheduler also queues each tile's tokens, behind one more barrier. With a
+// sort, the consumers first count the choices for it.
 #pragma once
 
+#include "gemm/scheduler/sort.cuh"
 #include "gemm/scheduler/unrouted.cuh"
 #include "gemm/sm90/mainloop/mixed_input.cuh"
 #include "gemm/sm90/mixed_input/epilogue.cuh"
+#include "gemm/sm90/mixed_input/gather.cuh"
 #include "gemm/sm90/mixed_input/instance.cuh"
 #include "gemm/sm90/mixed_input/producer.cuh"
 #include "gemm/sm90/work_queue.cuh"
@@ -35,7 +40,34 @@ struct AdaptiveCta : Cta {
     const uint32_t first = shared + p.shared.vectors + slot * S::kSlotVectorBytes;
     return {p.output, first, first + 4 * kChannelTerms * S::kChannels};
   }
+  __device__ uint32_t sources_known(int slot) const { return vectors_landed(kQueuedWork + slot); }
+  __device__ uint32_t sources(int slot) const {
+    return shared + p.shared.sources + slot * 4 * S::kTokens;
+  }
+
+  __device__ bool sorts() const { return S::kSorts && p.sorts; }
+  __device__ Sort sort() const { return {p.choices, p.routing, shared + p.shared.ends}; }
+  // By the consumers and the scheduler.
+  __device__ void meet_after_counting() const {
+    cuda::named_barrier(kConsumerBarrier, (S::kConsumerWarps + 1) * cuda::kWarpSize);
+  }
 };
+
+template <class S>
+__device__ __forceinline__ void find_sources(const AdaptiveCta<S>& cta, const Work& work,
+                                             int expert_row, int slot) {
+  const uint32_t sources = cta.sources(slot);
+#pragma unroll 2
+  for (int i = cuda::lane_index(); i < S::kTokens; i += cuda::kWarpSize) {
+    if (i < work.tokens && cta.sorts()) continue;
+    const uint32_t token = i < work.tokens ? __ldcg(cta.p.choices.sources + work.token + i) : -1;
+    cuda::store_shared(sources + 4 * i, token);
+  }
+  if (cta.sorts()) {
+    cta.sort().find_members(work, expert_row, work.channel == 0 && cta.rank_k == 0, sources);
+  }
+  cuda::arrive(cta.sources_known(slot));
+}
 
 template <class S>
 __device__ __forceinline__ void fetch_vectors(const AdaptiveCta<S>& cta, const Work& work,
@@ -65,7 +97,7 @@ template <class S, class Scheduler>
 __device__ __forceinline__ void schedule(const AdaptiveCta<S>& cta, Scheduler& scheduler) {
   const Params& p = cta.p;
   WorkQueue queue = cta.work_queue();
-  bool is_early = !Scheduler::kReadsRouting || !cta.barriers().has_started();
+  bool is_early = !Scheduler::kReadsRouting || !(cta.sorts() || cta.barriers().has_started());
   const auto start = [&] {
     cuda::wait_for_previous_kernel();
     cuda::let_next_kernel_start();
@@ -95,6 +127,9 @@ __device__ __forceinline__ void schedule(const AdaptiveCta<S>& cta, Scheduler& s
     queue.push(work);
     if (!Scheduler::kReadsRouting && is_early) prefetch_and_start(work);
     if (work.tokens < 0) break;
+    if constexpr (Scheduler::kReadsRouting) {
+      if (p.gathers) find_sources(cta, work, scheduler.expert_row(), slot);
+    }
     fetch_vectors(cta, work, slot);
   }
   cuda::commit_async_copies();
@@ -115,6 +150,45 @@ __device__ __forceinline__ void produce_adaptively(const AdaptiveCta<S>& cta,
     producer.load(work, x_maps[cuda::uniform(width.index)], tokens, tokens * S::kStageK);
   }
   producer.drain();
+}
+
+// A slot is released after its tile, whose sources are read at every stage.
+template <class S>
+__device__ __forceinline__ void produce_and_gather(const AdaptiveCta<S>& cta) {
+  Producer<S> producer(cta);
+  WorkQueue queue = cta.work_queue();
+  cuda::wait_for_previous_kernel();
+  cuda::let_next_kernel_start();
+  for (Work work; (work = queue.front()).tokens >= 0; queue.release()) {
+    const Gather<S> gather(cta, 0, cta.sources(queue.slot()), work.tokens);
+    producer.load_weights(work, [&](int k_stage, uint32_t stage, uint32_t full) {
+      if constexpr (S::kNarrow) {
+        cuda::wait(cta.sources_known(queue.slot()), queue.parity());
+        gather.load(k_stage, stage, full);
+      }
+    });
+  }
+  cuda::commit_async_copies();
+  cuda::wait_for_async_copies<0>();
+}
+
+template <class S>
+__device__ __forceinline__ void gather_beside_producer(const AdaptiveCta<S>& cta, int warp) {
+  cuda::Pipeline pipeline = cta.template pipeline<S>();
+  WorkQueue queue = cta.work_queue();
+  cuda::wait_for_previous_kernel();
+  cuda::let_next_kernel_start();
+  for (int tokens; (tokens = queue.front_tokens()) >= 0; queue.release()) {
+    const Gather<S> gather(cta, warp, cta.sources(queue.slot()), tokens);
+    cuda::wait(cta.sources_known(queue.slot()), queue.parity());
+#pragma unroll 1
+    for (int i = 0; i < k_stages<S>(cta); ++i, pipeline.advance()) {
+      pipeline.wait_until_empty();
+      gather.load(i, cta.stage(pipeline.stage()), pipeline.full());
+    }
+  }
+  cuda::commit_async_copies();
+  cuda::wait_for_async_copies<0>();
 }
 
 // Tries the compiled widths from kWidth down, and leaves the totals past the tile's own at zero.
@@ -179,7 +253,7 @@ class AdaptiveConsumer {
       : cta_(cta),
         p_(cta.p),
         me_(warp),
-        pipeline_(cta.pipeline()),
+        pipeline_(cta.template pipeline<S>()),
         queue_(cta.work_queue()),
         boxes_(cta.shared + p_.shared.results, me_.warpgroup_n,
                kConsumerBarrier + 1 + me_.warpgroup_n) {}
@@ -188,6 +262,11 @@ class AdaptiveConsumer {
     int first = me_.warpgroup_k;  // This warpgroup's first stage of a tile.
     pipeline_.advance(first);
     cta_.barriers().start();
+    if (cta_.sorts()) {
+      cta_.sort().count(S::kConsumerWarps * cuda::kWarpSize);
+      __syncwarp();
+      cta_.meet_after_counting();
+    }
 #pragma unroll 1
     for (int tokens; (tokens = queue_.front_tokens()) >= 0; queue_.release()) {
       if (splits() && queue_.taken() > 0) hand_back_buffers();
@@ -206,6 +285,8 @@ class AdaptiveConsumer {
 
   __device__ bool splits() const { return S::kNarrow && (S::kWarpgroupsK > 1 || p_.cluster.k > 1); }
 
+  __device__ bool is_gated() const { return cta_.template is_gated<S>(); }
+
   // Only once there is a next tile, so that no CTA arrives at one that has exited. Every lane
   // tells this CTA, as in WorkQueue::release, and one lane tells each of the others.
   __device__ void hand_back_buffers() const {
@@ -218,16 +299,20 @@ class AdaptiveConsumer {
     }
   }
 
-  // Parts of K are numbered by their first stage, so the order of their sum is that of the stages,
-  // whichever tiles came before.
   __device__ __forceinline__ void store(Totals<S>& totals, int part) {
     const Work work = queue_.peek();
-    const Output& out = p_.output;
+    if (is_gated()) meet_consumers<S>();
+    store_sums(totals, work, part);
+    if (is_gated()) activate_tile<S>(cta_, work, work.tokens, !S::kNarrow);
+  }
+
+  // Parts of K are numbered by their first stage, so the order of their sum is that of the stages,
+  // whichever tiles came before.
+  __device__ __forceinline__ void store_sums(Totals<S>& totals, const Work& work, int part) {
     const Vectors<S> vectors = cta_.vectors(queue_.slot());
     cuda::wait(cta_.vectors_landed(queue_.slot()), queue_.parity());
     if constexpr (S::kNarrow) {
-      const OutputTile tile(out.data, out.n, cta_.template out_dtype<S>(), work.token, work.tokens,
-                            work.channel);
+      const OutputTile tile = direct_tile<S>(cta_, work, work.tokens);
       if (!splits()) return store_narrow<S>(me_, totals, vectors, tile);
       if (queue_.taken() > 0) cuda::wait(cta_.reusable(), (queue_.taken() - 1) % 2);
       store_split_k<S>(cta_, me_, part, totals, vectors, tile, queue_.taken() % 2, [] {});
@@ -245,8 +330,10 @@ class AdaptiveConsumer {
         return cuda::clipped_rows(work.channel + mma_tile * cuda::kWgmmaRows, work.token,
                                   work.tokens, S::kTokens);
       };
-      boxes_.send(S::kMmaTiles - 1, p_.out, place_of,
-                  p_.out_outgrows_l2 ? cuda::Eviction::kFirst : cuda::Eviction::kNormal);
+      if (!is_gated()) {
+        boxes_.send(S::kMmaTiles - 1, p_.out, place_of,
+                    p_.out_outgrows_l2 ? cuda::Eviction::kFirst : cuda::Eviction::kNormal);
+      }
       __syncwarp();  // Else the compiler takes the main loops out of the uniform registers.
     }
   }
@@ -265,10 +352,14 @@ __global__ void __launch_bounds__(S::kThreads, S::kResident)
   extern __shared__ __align__(cuda::kTileAlignment) char shared[];
   const AdaptiveCta<S> cta(p, cuda::shared_address(shared));
   const int warp = cuda::warp_index();
-  set_up<S>(cta, warp);
+  const int gathering_warps = p.gathers ? Gather<S>::kWarps : 0;
+  set_up<S>(cta, warp, 1 + gathering_warps * cuda::kWarpSize);
+  if (cta.sorts() && warp < S::kConsumerWarps)
+    cta.sort().clear(S::kConsumerWarps * cuda::kWarpSize);
   if (warp < kQueuedWork) {
     cuda::in_one_lane([&] {
-      cta.work_queue().init(warp, S::kConsumerWarps + 1);
+      cta.work_queue().init(warp, S::kConsumerWarps + 1 + (S::kNarrow ? 0 : gathering_warps));
+      if (p.gathers) cuda::init_barrier(cta.sources_known(warp), cuda::kWarpSize);
       cuda::init_barrier(cta.vectors_landed(warp), cuda::kWarpSize);
     });
     // The wide epilogue always multiplies by these.
@@ -280,6 +371,7 @@ __global__ void __launch_bounds__(S::kThreads, S::kResident)
   } else if (warp == S::kConsumerWarps + 1) {
     cuda::in_one_lane([&] {
       cuda::init_barrier(cta.reusable(), S::kConsumerWarps * (cuda::kWarpSize + p.cluster.k - 1));
+      if (p.gathers) return;
 #pragma unroll
       for (const CUtensorMap& map : p.x_by_width) cuda::prefetch_map(map);
     });
@@ -289,14 +381,25 @@ __global__ void __launch_bounds__(S::kThreads, S::kResident)
   if (warp >= S::kConsumerWarps) {
     if constexpr (S::kMovesRegisters) cuda::shrink_registers<S::kProducerRegisters>();
     if (warp == S::kConsumerWarps) {
-      produce_adaptively(cta, p.x_by_width);
+      p.gathers ? produce_and_gather(cta) : produce_adaptively(cta, p.x_by_width);
     } else if (warp == S::kConsumerWarps + 1) {
+      if (cta.sorts()) {
+        cuda::wait_for_previous_kernel();
+        cta.meet_after_counting();
+        cta.sort().add_up();
+      }
       int routed_end;
-      with_scheduler<S>(p, cta.place(), [&](auto scheduler) {
-        schedule(cta, scheduler);
-        routed_end = scheduler.routed_end();
-      });
-      fill_after_tiles(routed_end, p.routing, p.output.data, p.output.n);
+      with_scheduler<S>(
+          p, cta.place(),
+          [&](auto scheduler) {
+            schedule(cta, scheduler);
+            routed_end = scheduler.routed_end();
+          },
+          cta.sorts() ? cta.sort().ends : 0);
+      fill_after_tiles(routed_end, p.routing, p.output.data,
+                       p.output.n >> cta.template is_gated<S>());
+    } else if constexpr (!S::kNarrow) {
+      if (p.gathers) gather_beside_producer(cta, warp - S::kConsumerWarps - 2);
     }
   } else {
     if constexpr (S::kMovesRegisters) cuda::grow_registers<S::kConsumerRegisters>();

@@ -44,6 +44,7 @@ struct Shape {
   static constexpr int kDecodeScaleBytes = Weights::kDecodeScales.bytes;
   static constexpr int kScaleRows = kScaleK ? kStageValues / kScaleK : 0;
   static constexpr bool kInlineZeros = kZerosInLoop;
+  static constexpr bool kActivates = Weights::kActivates, kSorts = kActivates && kTile.can_sort();
   static constexpr bool kZeroStages = kGroupsize > 0 && !kNarrow;
 
   // The registers that a consumer has left beside this many sets of an MMA tile's sums.
@@ -64,12 +65,20 @@ struct Cta : cuda::ClusterPlace {
 
   __device__ CtaPlace place() const { return {cuda::cluster_index(), rank_m, rank_n}; }
   __device__ cuda::Barriers barriers() const { return {shared + p.shared.barriers}; }
-  __device__ cuda::Pipeline pipeline() const { return {barriers().ring, p.stages, sharers()}; }
+  template <class S>
+  __device__ cuda::Pipeline pipeline() const {
+    return {barriers().ring, p.stages, sharers(), S::kAdaptive ? p.release_lanes : 1};
+  }
   __device__ uint32_t stage(int index) const { return shared + index * p.shared.stage_bytes; }
 
   template <class S>
   __device__ bool has_groups() const {
     return S::Weights::kHasRunTimeGroups ? p.group_bytes > 0 : S::kScaleK > 0;
+  }
+
+  template <class S>
+  __device__ bool is_gated() const {
+    return S::kActivates && p.output.is_gated;
   }
 
   // With each stage.
@@ -113,7 +122,7 @@ struct Consumer {
 
 // By every warp, before the CTA synchronises.
 template <class S>
-__device__ __forceinline__ void set_up(const Cta& cta, int warp) {
+__device__ __forceinline__ void set_up(const Cta& cta, int warp, int producer_arrivals = 1) {
   const Params& p = cta.p;
   cuda::in_one_lane([&] {
     if (warp == S::kConsumerWarps) {
@@ -123,7 +132,8 @@ __device__ __forceinline__ void set_up(const Cta& cta, int warp) {
       if (cta.loads_zero_points<S>()) cuda::prefetch_map(p.zero_points);
       cta.barriers().init_others();
     } else if (warp < S::kConsumerWarps) {
-      cta.pipeline().init(warp, S::kConsumerWarps, 1, S::kConsumerWarps / S::kWarpgroupsK);
+      cta.pipeline<S>().init(warp, S::kConsumerWarps, producer_arrivals,
+                             S::kConsumerWarps / S::kWarpgroupsK);
     }
   });
   if constexpr (S::Weights::kDecodeScales.constant_bytes > 0) {

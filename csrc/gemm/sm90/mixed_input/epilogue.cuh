@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gemm/epilogue/transform.cuh"
+#include "gemm/sm90/epilogue/activate.cuh"
 #include "gemm/sm90/epilogue/split_k.cuh"
 #include "gemm/sm90/epilogue/tma_store.cuh"
 #include "gemm/sm90/mixed_input/stage.cuh"
@@ -11,7 +12,7 @@ namespace paddle_tune::gemm::mixed_input {
 constexpr int kConsumerBarrier = 1;
 
 template <class S>
-using Vectors = StagedVectors<S::kChannels, S::kGroupsize == 0>;
+using Vectors = StagedVectors<S::kChannels, S::kGroupsize == 0, S::kActivates>;
 
 // Only a dense GEMM of fp8 x has a float32 output.
 template <class S>
@@ -20,6 +21,44 @@ using Channels = Adjacent<S::kNarrow && !S::kAdaptive && S::Weights::kNeedsPromo
 template <class S>
 __device__ __forceinline__ void meet_consumers() {
   cuda::named_barrier(kConsumerBarrier, S::kConsumerWarps * cuda::kWarpSize);
+}
+
+// The first of the tile's tokens that this CTA stores.
+__device__ __forceinline__ int first_own_token(const Cta& cta) {
+  return cta.rank_k * cta.p.split_run * kChunkTokens;
+}
+
+// Where a store from registers goes: the output, or for a gated one the staging buffer.
+template <class S>
+__device__ __forceinline__ OutputTile direct_tile(const Cta& cta, const Work& work, int tokens) {
+  const Output& out = cta.p.output;
+  if (!cta.is_gated<S>()) {
+    return {out.data, out.n,       cta.out_dtype<S>(), static_cast<unsigned>(work.token),
+            tokens,   work.channel};
+  }
+  char* const staging =
+      static_cast<char*>(__cvta_shared_to_generic(cta.shared + cta.p.shared.staging));
+  return {staging - first_own_token(cta) * 2 * S::kChannels,
+          S::kChannels,
+          cta.out_dtype<S>(),
+          0,
+          tokens,
+          0};
+}
+
+// Ends a gated store, once this thread has staged its sums. The consumers must also have met before
+// it did so, since the buffer may hold the previous tile, or be the ring's.
+template <class S>
+__device__ __forceinline__ void activate_tile(const Cta& cta, const Work& work, int tokens,
+                                              bool is_in_boxes) {
+  const uint32_t staging = cta.shared + cta.p.shared.staging;
+  const int first = first_own_token(cta),
+            rows = min(tokens - first, cta.p.split_run * kChunkTokens);
+  meet_consumers<S>();
+  activate<S::kChannels, S::kConsumerWarps * cuda::kWarpSize, !S::kNarrow>(
+      is_in_boxes ? StagedTile::in_boxes(staging, S::kTokens)
+                  : StagedTile::in_rows(staging, S::kChannels),
+      rows, cta.p.output, work.token + first, work.channel / 2);
 }
 
 // Adds the parts of K that the cluster's warpgroups hold, of which this one's is `part`.
@@ -84,13 +123,29 @@ class Epilogue {
   }
 
   __device__ void store(Totals<S>& totals, const Work& work) {
-    const Params& p = cta_.p;
-    const OutputTile tile(out_.data, out_.n, cta_.out_dtype<S>(), work.token,
-                          p.routing.rows - work.token, work.channel);
+    const int tokens = min(cta_.p.routing.rows - work.token, S::kTokens);
     cuda::commit_async_copies();
     cuda::wait_for_async_copies<0>();
+    if (cta_.is_gated<S>()) meet_consumers<S>();
+    store_sums(totals, work, direct_tile<S>(cta_, work, tokens));
+    if (cta_.is_gated<S>()) activate_tile<S>(cta_, work, tokens, !S::kNarrow && !splits());
+  }
+
+  __device__ void finish() const {
+    if constexpr (!S::kNarrow) boxes_.finish();
+  }
+
+ private:
+  static_assert(!S::kActivates || S::kBoxBuffers == S::kBoxes);
+
+  __device__ bool splits() const {
+    return S::kCanSplit && (S::kWarpgroupsK > 1 || cta_.p.cluster.k > 1);
+  }
+
+  __device__ void store_sums(Totals<S>& totals, const Work& work, const OutputTile& tile) {
+    const Params& p = cta_.p;
     if constexpr (S::kCanSplit) {
-      if (S::kWarpgroupsK > 1 || p.cluster.k > 1) {
+      if (splits()) {
         return store_split_k<S>(cta_, me_, me_.warpgroup_k, totals, vectors(), tile, 0, [&] {
           if (cta_.meets_before_split_k()) {
             cuda::relaxed_cluster_barrier();
@@ -110,11 +165,6 @@ class Epilogue {
     }
   }
 
-  __device__ void finish() const {
-    if constexpr (!S::kNarrow) boxes_.finish();
-  }
-
- private:
   __device__ int warpgroup_barrier() const { return kConsumerBarrier + 1 + me_.warpgroup_n; }
 
   __device__ Vectors<S> vectors() const {
@@ -143,7 +193,7 @@ class Epilogue {
           staging.stage(chunk, transform(out_, cuda::chunk_of(totals[i], first + chunk)),
                         cta_.out_dtype<S>());
         }
-        boxes_.send(box, cta_.p.out, place_of);
+        if (!cta_.is_gated<S>()) boxes_.send(box, cta_.p.out, place_of);
       }
     }
   }

@@ -40,9 +40,9 @@ class WgmmaFamily : public Family {
 
   std::string why_unusable(const Config& config, const Problem& problem,
                            const DeviceInfo& device) const override {
-    const std::string unknown =
-        why_unknown_field(config, {"tile_n", "tile_m", "tile_adaptive", "spare", "groups_n",
-                                   "groups_k", "split_k", "cluster_n", "cluster_m", "resident"});
+    const std::string unknown = why_unknown_field(
+        config, {"tile_n", "tile_m", "tile_adaptive", "spare", "groups_n", "groups_k", "split_k",
+                 "cluster_n", "cluster_m", "resident", "scatters", "activates_apart"});
     return unknown.empty() ? mixed_input::why_unusable(Choice::of(config, problem), problem, device)
                            : unknown;
   }
@@ -59,7 +59,7 @@ class WgmmaFamily : public Family {
   void launch(const Config& config, const Args& args, const DeviceInfo& device,
               Stream stream) const override {
     const Problem& whole = args.problem;
-    Choice choice = Choice::of(config, whole);
+    Choice choice = Choice::of(config, whole).with(args.fusion);
     if (args.out_dtype == DType::kFloat32) choice = for_float32(choice, whole);
     if (!needs_group_sums(choice, whole)) return mixed_input::launch(choice, args, device, stream);
     const int64_t step = tokens_per_launch(whole);
@@ -76,6 +76,22 @@ class WgmmaFamily : public Family {
 };
 
 }  // namespace
+
+Fusion wgmma_fusion(const Config& config, const Problem& problem, Fusion wanted,
+                    const DeviceInfo& device) {
+  const Choice choice = Choice::of(config, problem);
+  Fusion fusion;
+  const auto add = [&](bool Fusion::* step, bool is_compiled) {
+    fusion.*step = wanted.*step && is_compiled;
+    if (fusion.*step && !has_room(choice.with(fusion), problem, device)) fusion.*step = false;
+  };
+  add(&Fusion::activates, instances_for(problem).activates);
+  add(&Fusion::gathers, choice.shape().adaptive && !needs_group_sums(choice, problem));
+  add(&Fusion::sorts, fusion.activates && fusion.gathers && choice.shape().can_sort() &&
+                          problem.x_rows() <= kMostSortedChoices &&
+                          problem.experts <= kMostSortedExperts);
+  return fusion;
+}
 
 const Family& wgmma_family() {
   static const WgmmaFamily family;

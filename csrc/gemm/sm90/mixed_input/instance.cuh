@@ -31,6 +31,7 @@ void register_tiles(const Problem& problem, std::integer_sequence<int, kIndices.
   instances.divisor = Weights::divisor(problem.groupsize);
   instances.needs_promotion = Weights::kNeedsPromotion;
   instances.multicasts = Weights::kMulticasts;
+  instances.activates = Weights::kActivates;
   instances.decode_clocks = Weights::kDecodeClocks;
   instances.decode_scales = Weights::decode_scales(problem.groupsize);
   if (!problem.zero_points) instances.decode_scales.zero_point_bytes = 0;

@@ -20,7 +20,7 @@ struct Instances {
   std::vector<Kernel> kernels;  // In the order of the format's tiles.
   CUtensorMap (*weight_map)(const Args&, const Tile&, int cluster_m);
   float divisor;
-  bool needs_promotion, multicasts;
+  bool needs_promotion, multicasts, activates;
   int decode_clocks;
   DecodeScales decode_scales;
 };

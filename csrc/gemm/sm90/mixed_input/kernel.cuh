@@ -49,7 +49,7 @@ __device__ __forceinline__ void produce(const Cta& cta) {
 template <class S>
 __device__ __forceinline__ void consume(const Cta& cta, int warp) {
   const Consumer<S> me(warp);
-  cuda::Pipeline pipeline = cta.pipeline();
+  cuda::Pipeline pipeline = cta.pipeline<S>();
   pipeline.advance(me.warpgroup_k);
   Epilogue<S> epilogue(cta, me);
   cta.barriers().start();

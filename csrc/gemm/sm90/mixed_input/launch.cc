@@ -27,14 +27,15 @@ void map_scales(const Choice& choice, const Args& args, Params& p) {
       128, tile.tokens / choice.cluster.n, true);
 }
 
-void map_decode_scales(const Tile& tile, const DecodeScales& scales, const Args& args, Params& p) {
+void map_decode_scales(const Tile& tile, const Instances& instances, const Args& args, Params& p) {
+  const DecodeScales& scales = instances.decode_scales;
   const Problem& problem = args.problem;
   const int rows = ceil_div(tile.stage_values(), scales.k);
   const auto map = [&](const void* data, int bytes) {
     p.group_bytes += rows * tile.channels() * bytes;
-    return cuda::make_tensor_map(
-        {data, bytes, problem.n, ceil_div(problem.k, scales.k), problem.experts}, tile.channels(),
-        rows, false);
+    cuda::Matrices matrices{data, bytes, problem.n, ceil_div(problem.k, scales.k), problem.experts};
+    if (instances.activates) matrices.parts = args.fusion.activates ? 2 : 1;
+    return cuda::make_tensor_map(matrices, tile.channels(), rows, false);
   };
   p.group_shift = __builtin_ctz(scales.k);
   p.scale = map(args.decode_scales, scales.bytes);
@@ -62,7 +63,7 @@ void plan_fixed_tiles(const Choice& choice, const Args& args, const DeviceInfo& 
       cluster.n > 1 ? tile.tokens / cluster.n : std::min<int64_t>(tile.tokens, problem.m);
   p.x = cuda::make_tensor_map({args.x, 1, problem.x_row_bytes(), problem.m}, 128, rows, true);
   p.x_bytes = rows * cluster.n * tile.stage_k();
-  if (!choice.splits() && !tile.is_narrow()) {
+  if (!choice.splits() && !tile.is_narrow() && !args.fusion.activates) {
     p.out = cuda::make_tensor_map({args.out, 2, problem.n, problem.m}, 64, tile.box_tokens(), true);
   }
 }
@@ -87,11 +88,18 @@ void plan_adaptive_tiles(const Choice& choice, const Args& args, const DeviceInf
       problem.layout == RowLayout::kDense ? p.raster.tiles_m == 1 : each <= tile.tokens;
   p.out_outgrows_l2 = 2 * experts * each * problem.n > device.l2_bytes / 2;
 
-  for (int width = tile.tokens; width > 0; width = narrower_width(tile.widths(), width)) {
+  p.gathers = args.fusion.gathers;
+  p.sorts = args.fusion.sorts;
+  p.choices = args.choices;
+  p.x_rows = static_cast<const char*>(args.x);
+  p.x_row_bytes = problem.x_row_bytes();
+  p.release_lanes = p.gathers && getenv("PT_LANES") ? 32 : 1;
+  for (int width = tile.tokens; width > 0 && !p.gathers;
+       width = narrower_width(tile.widths(), width)) {
     p.x_by_width[covering_width(tile.widths(), width).index] = cuda::make_tensor_map(
         {args.x, 1, problem.x_row_bytes(), rows}, 128, width / choice.cluster.n, true);
   }
-  if (!tile.is_narrow()) {
+  if (!tile.is_narrow() && !args.fusion.activates) {
     p.out = cuda::make_clipping_map({args.out, 2, problem.n, rows}, tile.tokens, 64, tile.tokens);
   }
 }
@@ -121,7 +129,7 @@ void launch(const Choice& choice, const Args& args, const DeviceInfo& device, St
   p.weights_are_unsigned = args.weights_are_unsigned;
   p.weight = instances.weight_map(args, tile, cluster.m);
   if (problem.scales_group_sums()) map_scales(choice, args, p);
-  if (instances.decode_scales.k) map_decode_scales(tile, instances.decode_scales, args, p);
+  if (instances.decode_scales.k) map_decode_scales(tile, instances, args, p);
   cuda::launch_kernel(
       choice.kernel->function, &p,
       {int64_t{p.clusters} * cluster.size(), tile.threads(), p.shared.total, cluster.size()},

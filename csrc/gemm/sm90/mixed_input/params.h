@@ -4,6 +4,7 @@
 #include <cuda.h>
 
 #include "gemm/epilogue/output.h"
+#include "gemm/fusion.h"
 #include "gemm/sm90/plan.h"
 
 namespace paddle_tune::gemm::mixed_input {
@@ -18,6 +19,9 @@ struct SharedLayout {
   int results;      // Staging boxes, or the split-K buffer; 0 if that reuses the stages.
   int vectors;      // The tile's channel scales, bias and token scales.
   int constants;    // The format's, or an operand of e4m3 ones if x is summed in the main loop.
+  int staging;      // For a gated store: the tile's gates and ups.
+  int sources;      // For gathered rows: each queued tile's tokens.
+  int ends;         // For a sort: each expert's.
   int barriers;
   int total;
 };
@@ -41,6 +45,11 @@ struct Params : KernelPlan {
   uint32_t two_to_the_16;  // A factor that the compiler cannot turn into a shift.
   bool has_zero_points, weights_are_unsigned;
   bool out_outgrows_l2;
+  bool gathers, sorts;
+  int release_lanes;   // See cuda::Pipeline.
+  const char* x_rows;  // For gathering.
+  unsigned x_row_bytes;
+  ExpertChoices choices;
   CUtensorMap x, weight, scale, zero_points, group_sums, out;
 };
 
@@ -51,6 +60,6 @@ struct AdaptiveParams : Params {
 };
 
 // After the work queue: see AdaptiveCta.
-constexpr int kAdaptiveBarrierBytes = (1 + kQueuedWork) * 8;
+constexpr int kAdaptiveBarrierBytes = (1 + 2 * kQueuedWork) * 8;
 
 }  // namespace paddle_tune::gemm::mixed_input

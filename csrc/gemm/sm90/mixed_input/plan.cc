@@ -32,7 +32,8 @@ int lay_out(const Choice& choice, const Problem& problem, const DeviceInfo& devi
       (!tile.keeps_own_part() || room - split_k_bytes < 6 * shared.stage_bytes);
   int result_bytes = 0;
   if (choice.splits() && !reuses_stages) result_bytes = split_k_bytes;
-  if (!choice.splits() && !tile.is_narrow()) {
+  const bool has_boxes = !choice.splits() && !tile.is_narrow();
+  if (has_boxes) {
     const int rows =
         tile.adaptive ? tile.mma_tiles * tile.tokens : tile.box_buffers() * tile.box_tokens();
     result_bytes = tile.warpgroups_n * rows * 128;
@@ -43,18 +44,43 @@ int lay_out(const Choice& choice, const Problem& problem, const DeviceInfo& devi
       128);
   const int barrier_bytes =
       tile.adaptive ? kBarrierAndQueueBytes + kAdaptiveBarrierBytes : cuda::kAllBarrierBytes;
-  const int rest = result_bytes + vector_bytes + scales.constant_bytes + barrier_bytes;
+  // A gated store stages its sums in the boxes, or else in the ring if it has no more tiles to
+  // take.
+  const Fusion& fusion = choice.fusion;
+  const int own_tokens = cuda::split_run(tile.tokens, choice.cluster.k) * 8;
+  const int staged_bytes = fusion.activates && !has_boxes ? 2 * own_tokens * tile.channels() : 0;
+  const bool stages_in_ring = !has_boxes && !tile.adaptive && (choice.splits() || !tile.persists());
+  const int staging_bytes = stages_in_ring ? 0 : staged_bytes;
+  const int source_bytes = fusion.gathers ? kQueuedWork * 4 * tile.tokens : 0;
+  // One window of a sort's offsets is read before the first tile is staged, so it can lie there.
+  const bool keeps_ends = fusion.sorts && problem.experts > kWidestWindow;
+  const int end_bytes = keeps_ends ? round_up(4 * problem.experts, 16) : 0;
+  const int rest = result_bytes + vector_bytes + scales.constant_bytes + staging_bytes +
+                   source_bytes + end_bytes + barrier_bytes;
 
   int stages = std::min((room - rest) / shared.stage_bytes, kMostUsefulStages);
   stages -= stages % tile.warpgroups_k;
   const int stages_end = stages * shared.stage_bytes;
-  if (reuses_stages && stages_end < split_k_bytes) return 0;
+  const int reused_bytes = reuses_stages ? split_k_bytes : 0;
+  if (stages_end < reused_bytes + (stages_in_ring ? staged_bytes : 0)) return 0;
   shared.results = reuses_stages ? 0 : stages_end;
   shared.vectors = stages_end + result_bytes;
   shared.constants = shared.vectors + vector_bytes;
-  shared.barriers = shared.constants + scales.constant_bytes;
+  const int staging = shared.constants + scales.constant_bytes;
+  shared.staging = has_boxes ? shared.results : stages_in_ring ? reused_bytes : staging;
+  shared.sources = staging + staging_bytes;
+  shared.ends = keeps_ends ? shared.sources + source_bytes : shared.staging;
+  shared.barriers = shared.sources + source_bytes + end_bytes;
   shared.total = stages_end + rest;
   return stages;
+}
+
+bool has_room(const Choice& choice, const Problem& problem, const DeviceInfo& device) {
+  const Tile& tile = choice.shape();
+  SharedLayout shared;
+  // A consumer holds one stage while it waits for the next.
+  return lay_out(choice, problem, device, shared) >=
+         std::max(tile.adaptive ? 2 : 3, 2 * tile.warpgroups_k);
 }
 
 Choice Choice::of(const Config& config, const Problem& problem) {
@@ -117,12 +143,7 @@ std::string why_unusable(const Choice& choice, const Problem& problem, const Dev
   if (choice.spare && (!tile.adaptive || choice.resident < 2))
     return "spare needs tile_adaptive=1 and a resident above 1";
   if (choice.splits() && !tile.can_split()) return "its tile takes no split_k";
-  SharedLayout shared;
-  // A consumer holds one stage while it waits for the next.
-  if (lay_out(choice, problem, device, shared) <
-      std::max(tile.adaptive ? 2 : 3, 2 * tile.warpgroups_k)) {
-    return "it needs more shared memory than the card has";
-  }
+  if (!has_room(choice, problem, device)) return "it needs more shared memory than the card has";
   return {};
 }
 

@@ -13,9 +13,18 @@ struct Choice : Launch {
   // kernel, whose start then hides behind this one.
   bool spare = false;
   const Kernel* kernel = nullptr;  // Null if none is compiled for the tile.
+  Fusion fusion = {};              // Of a call, and no part of the config.
 
   static Choice of(const Config& config, const Problem& problem);
   Config config() const;
+
+  // Gathered rows cannot be multicast.
+  Choice with(Fusion fused) const {
+    Choice choice = *this;
+    choice.fusion = fused;
+    if (fused.gathers) choice.cluster.n = 1;
+    return choice;
+  }
 
   const Tile& shape() const { return kernel->tile; }
   bool splits() const { return cluster.k > 1 || shape().warpgroups_k > 1; }
@@ -47,6 +56,7 @@ std::string why_unusable(const Choice& choice, const Problem& problem, const Dev
 // Returns the number of stages, which is too small if the tile does not fit.
 int lay_out(const Choice& choice, const Problem& problem, const DeviceInfo& device,
             SharedLayout& shared);
+bool has_room(const Choice& choice, const Problem& problem, const DeviceInfo& device);
 
 // Whether a call sums x beforehand: see group_sums.h.
 inline bool needs_group_sums(const Choice& choice, const Problem& problem) {

@@ -12,28 +12,51 @@ class Producer {
   __device__ explicit Producer(const Cta& cta)
       : cta_(cta),
         p_(cta.p),
-        pipeline_(cta.pipeline()),
+        pipeline_(cta.pipeline<S>()),
         x_ctas_(cta.ctas_along_n()),
         weight_ctas_(cta.ctas_along_m()),
         first_(S::kCanSplit ? p_.k_stages.first(cta.rank_k) : 0),
         end_(S::kCanSplit ? p_.k_stages.first(cta.rank_k + 1) : p_.k_stages.each),
         row_of_scales_(S::kChannels * (S::kGroupsize ? size_of(p_.output.vectors[kScale].dtype)
-                                                     : S::kDecodeScaleBytes)) {}
+                                                     : S::kDecodeScaleBytes)),
+        gated_(cta.is_gated<S>()) {}
 
   // Brings up to this many stages of a tile's weights into L2, until the previous kernel ends.
   __device__ void prefetch(const Work& work, int stages) const {
     cuda::prefetch_until(cta_.barriers().started(), stages, p_.prefetch, [&](int i) {
       for_each_weight_box(work, first_ + i,
                           [&](int, cuda::Coordinates at) { cuda::prefetch_box(p_.weight, at); });
-      if (cta_.has_groups<S>()) cuda::prefetch_box(p_.scale, scales_at(work, first_ + i));
-      if (cta_.loads_zero_points<S>())
-        cuda::prefetch_box(p_.zero_points, scales_at(work, first_ + i));
+      const auto prefetch_scales = S::kActivates ? cuda::prefetch_parts : cuda::prefetch_box;
+      if (cta_.has_groups<S>()) prefetch_scales(p_.scale, scales_at(work, first_ + i));
+      if (cta_.loads_zero_points<S>()) prefetch_scales(p_.zero_points, scales_at(work, first_ + i));
     });
   }
 
   // The boxes of `x_map` are this CTA's slice of `tokens` rows, and make `x_bytes` a stage in all.
   __device__ void load(const Work& work, const CUtensorMap& x_map, int tokens, int x_bytes) {
     const int slice = cta_.slice_along_n(tokens);
+    const auto load_x = [&](int k_stage, uint32_t x, uint32_t full) {
+#pragma unroll
+      for (int k = 0; k < S::kStageK; k += cuda::kSwizzleBytes) {
+        cuda::load_box(x + k * S::kTokens + slice * cuda::kSwizzleBytes, x_map,
+                       {k_stage * S::kStageK + k, work.token + slice}, full, x_ctas_);
+      }
+    };
+    load_stages(work, x_bytes, load_x, [](int, uint32_t, uint32_t) {});
+    if constexpr (S::kZeroStages) load_zero_stages(work);
+  }
+
+  // All but x. The whole warp then calls then(stage of K, its address, its `full` barrier).
+  template <class Then>
+  __device__ void load_weights(const Work& work, Then then) {
+    load_stages(work, 0, [](int, uint32_t, uint32_t) {}, then);
+  }
+
+  __device__ void drain() { pipeline_.drain(); }
+
+ private:
+  template <class InOneLane, class InAllLanes>
+  __device__ void load_stages(const Work& work, int x_bytes, InOneLane load_x, InAllLanes then) {
     const int group_bytes = S::Weights::kHasRunTimeGroups
                                 ? p_.group_bytes
                                 : (S::kInlineZeros ? 2 : 1) * S::kScaleRows * row_of_scales_;
@@ -49,34 +72,36 @@ class Producer {
         for_each_weight_box(work, i, [&](int offset, cuda::Coordinates at) {
           cuda::load_box(weights + offset, p_.weight, at, full, weight_ctas_, eviction);
         });
-#pragma unroll
-        for (int k = 0; k < S::kStageK; k += cuda::kSwizzleBytes) {
-          cuda::load_box(x + k * S::kTokens + slice * cuda::kSwizzleBytes, x_map,
-                         {i * S::kStageK + k, work.token + slice}, full, x_ctas_);
-        }
-        if (cta_.has_groups<S>()) cuda::load_box(scales, p_.scale, scales_at(work, i), full);
+        load_x(i, x, full);
+        if (cta_.has_groups<S>()) load_scales(scales, p_.scale, scales_at(work, i), full);
         if (cta_.loads_zero_points<S>()) {
-          cuda::load_box(scales + p_.shared.scale_bytes, p_.zero_points, scales_at(work, i), full);
+          load_scales(scales + p_.shared.scale_bytes, p_.zero_points, scales_at(work, i), full);
         }
       });
+      then(i, x, full);
     }
-    if constexpr (S::kZeroStages) load_zero_stages(work);
   }
 
-  __device__ void drain() { pipeline_.drain(); }
+  __device__ static void load_scales(uint32_t to, const CUtensorMap& map, cuda::Coordinates at,
+                                     uint32_t full) {
+    S::kActivates ? cuda::load_parts(to, map, at, full) : cuda::load_box(to, map, at, full);
+  }
 
- private:
   template <class Move>
   __device__ void for_each_weight_box(const Work& work, int stage, Move move) const {
+    // Gated, an expert is two matrices, and a CTA's slice is one of them.
+    const int slice = cta_.slice_along_m(S::kChannels / kStripChannels);
+    const int matrix = work.expert + gated_ * (work.expert + cta_.rank_m);
     S::Weights::template for_each_box<S>(
-        stage, work.channel, cta_.slice_along_m(S::kChannels / kStripChannels),
-        [&](int offset, cuda::Coordinates at) { move(offset, {at.column, at.row, work.expert}); });
+        stage, work.channel >> gated_, slice, [&](int offset, cuda::Coordinates at) {
+          move(offset, {at.column, at.row - gated_ * slice, matrix});
+        });
   }
 
   __device__ cuda::Coordinates scales_at(const Work& work, int stage) const {
     const int row = S::Weights::kHasRunTimeGroups ? stage * S::kStageValues >> p_.group_shift
                                                   : stage * S::kScaleRows;
-    return {work.channel, row, work.expert};
+    return {work.channel >> gated_, row, work.expert};
   }
 
   __device__ void load_zero_stages(const Work& work) {
@@ -102,6 +127,7 @@ class Producer {
   uint16_t x_ctas_, weight_ctas_;
   int first_, end_;  // This CTA's stages of K.
   int row_of_scales_;
+  int gated_;  // 0 or 1.
 };
 
 }  // namespace paddle_tune::gemm::mixed_input

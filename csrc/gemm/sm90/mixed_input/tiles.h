@@ -61,6 +61,9 @@ struct Tile {
   // Of a queued tile's channel scales, bias and token scales.
   constexpr int slot_vector_bytes() const { return 4 * kChannelTerms * channels() + 4 * tokens; }
 
+  // The scheduler of a wider tile has no registers for it, and its calls have too many choices.
+  constexpr bool can_sort() const { return adaptive && tokens <= 64; }
+
   // The token rows of a box that TMA stores.
   constexpr int box_tokens() const { return tokens % 16 ? tokens : tokens % 64 ? tokens / 2 : 64; }
   constexpr int boxes() const { return mma_tiles * tokens / box_tokens(); }

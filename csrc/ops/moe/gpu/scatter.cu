@@ -31,6 +31,12 @@ __device__ __forceinline__ int expert_of(const Scatter& s, int choice) {
   return min(static_cast<Unsigned>(id), static_cast<Unsigned>(s.experts));
 }
 
+// Returns what it notes as the choice's row.
+__device__ __forceinline__ int place(const Scatter& s, unsigned choice, int expert, int row) {
+  if (expert < s.experts && s.sources) s.sources[row] = choice / s.top_k;
+  return s.rows[choice] = expert < s.experts ? row : -1;
+}
+
 // By one warp: the choices that sort before one of this expert at this place.
 template <class Id>
 __device__ int count_before(const Scatter& s, int expert, int place) {
@@ -80,8 +86,7 @@ __global__ void __launch_bounds__(kSortThreads) sort_kernel(const __grid_constan
     for (int i = 0; i < kBatch; ++i) {
       const unsigned lanes = __ballot_sync(cuda::kAllLanes, is_own[i]);
       if (is_own[i]) {
-        s.rows[first + i * cuda::kWarpSize] =
-            expert < s.experts ? row + __popc(lanes & ((1u << lane) - 1)) : -1;
+        place(s, first + i * cuda::kWarpSize, expert, row + __popc(lanes & ((1u << lane) - 1)));
       }
       row += __popc(lanes);
     }
@@ -112,12 +117,13 @@ struct Token {
   __device__ void count_rows(int first) const {
     for (int j = cuda::warp_index(); j < s.top_k; j += blockDim.x / cuda::kWarpSize) {
       const int expert = expert_of<Id>(s, first + j), row = count_before<Id>(s, expert, first + j);
-      if (cuda::lane_index() == 0) rows[j] = s.rows[first + j] = expert < s.experts ? row : -1;
+      if (cuda::lane_index() == 0) rows[j] = place(s, first + j, expert, row);
     }
   }
 
   template <class Narrowed>
   __device__ void store(int at, const Narrowed& piece) const {
+    if (s.sources) return piece.store(s.out, int64_t{blockIdx.x} * pieces + at);
     for (int j = 0; j < s.top_k; ++j) {
       if (rows[j] >= 0) piece.store(s.out, int64_t{rows[j]} * pieces + at);
     }
@@ -125,6 +131,10 @@ struct Token {
 
   __device__ void store_scale(int index, float scale) const {
     const int64_t row_scales = s.groupsize ? ceil_div(pieces, quantize_fp8::kGroupLanes) : 1;
+    if (s.sources && s.groupsize) {
+      s.scales[blockIdx.x * row_scales + index] = scale;
+      return;
+    }
     for (int j = 0; j < s.top_k; ++j) {
       if (rows[j] >= 0) s.scales[rows[j] * row_scales + index] = scale;
     }
@@ -158,12 +168,13 @@ auto kernel_for(const Scatter& s) {
 }  // namespace
 
 void run_on_gpu(const Scatter& s, const DeviceInfo& device, Stream stream) {
-  const bool has_few = has_few_choices(s);
+  const bool has_few = has_few_choices(s) && s.out;
   if (!has_few) {
     const auto sort = s.id_dtype == DType::kInt64 ? sort_kernel<int64_t> : sort_kernel<int32_t>;
     cuda::launch_kernel(reinterpret_cast<void*>(sort), &s, {s.experts + 1, kSortThreads}, device,
                         stream);
   }
+  if (!s.out) return;
   const int threads =
       std::max(round_up(quantize_fp8::row_threads(s.tokens, s.hidden, 2, device), cuda::kWarpSize),
                has_few ? kCountingThreads : 0);
