@@ -42,9 +42,6 @@ class ContiguousScheduler : TileWalk<T> {
     return no_work();
   }
 
-  // It keeps nothing to compare with, so a tile that it found early is of no use.
-  __device__ bool is_current() const { return false; }
-
   // -1 if this CTA met an expert that does not exist: see fill_after_tiles.
   __device__ int routed_end() const {
     return __any_sync(cuda::kAllLanes, met_bad_expert_) ? -1 : this->space_.routing.rows;

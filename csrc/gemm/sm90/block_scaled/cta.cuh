@@ -13,8 +13,9 @@ namespace paddle_tune::gemm::block_scaled {
 // An unswapped tile has a second kernel, kOffsets, for the offsets layout. That one clips its TMA
 // stores and arrives with every lane (see cuda::Pipeline). Choosing either at run time would slow
 // the other layouts.
-template <int kIndex, bool kOffsets>
+template <int kIndex, bool kOffsets, bool kActivating = false, bool kGathering = false>
 struct Cta : cuda::ClusterPlace {
+  static constexpr bool kActivates = kActivating, kGathers = kGathering;
   static constexpr Tile kTile = kTiles[kIndex];
   static constexpr bool kSwapped = kTile.swapped, kMovesRegisters = kTile.moves_registers();
   static constexpr int kTokens = kTile.tokens, kChannels = kTile.channels;
@@ -23,7 +24,8 @@ struct Cta : cuda::ClusterPlace {
   static constexpr int kStageBytes = kTile.stage_bytes(), kScaleBytes = kTile.scale_bytes();
   static constexpr int kWeightScaleBytes = kTile.weight_scale_bytes();
   static constexpr int kSegment = kTile.segment(), kSegments = kChannels / kSegment;
-  static constexpr bool kHasHalves = kTile.has_halves();
+  static constexpr int kMostPasses = kTile.has_halves() ? 2 : 1;
+  static constexpr bool kHasHalves = kTile.has_halves() && !kActivates;  // A gate needs its up.
   static constexpr int kTokenStep = kTokens;
   static constexpr int kBoxBuffers = kTile.boxes;
   static constexpr int kArrivingLanes = kSwapped || kOffsets ? cuda::kWarpSize : 1;
@@ -62,7 +64,7 @@ struct Cta : cuda::ClusterPlace {
   __device__ __forceinline__ void with_scheduler(Use use) const {
     const CtaPlace place{cuda::cluster_index(), rank_m, rank_n};
     if constexpr (kOffsets) return with_expert_scheduler<Cta>(p, place, use);
-    if constexpr (kTokens == kContiguousRows) {
+    if constexpr (kTokens == kContiguousRows && !kActivates) {
       if (p.routing.layout == RowLayout::kContiguous)
         return use(ContiguousScheduler<Cta>(p, place));
     }
@@ -74,6 +76,16 @@ struct Cta : cuda::ClusterPlace {
   __device__ const CUtensorMap& weight_map(const Work& work) const {
     return is_half(work) ? p.half_weight : p.weight;
   }
+
+  // The row of the expert's weights for this channel of the tile.
+  __device__ int weight_row(const Work& work, int channel) const {
+    if constexpr (!kActivates) return work.channel + channel;
+    const int first_up = static_cast<int>(p.args.problem.n) / 2;
+    return work.channel / 2 + channel + (channel < kBlock ? 0 : first_up - kBlock);
+  }
+
+  // The output moves in 16-bit columns. Activated, each has two e4m3 values, from four channels.
+  __device__ static int out_columns(int channels) { return kActivates ? channels / 4 : channels; }
 
   // Where a box of the tile goes in the output, from this row of the tile on.
   __device__ cuda::Coordinates out_at(const Work& work, int channel, int row) const {

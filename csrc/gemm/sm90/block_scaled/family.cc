@@ -70,15 +70,27 @@ std::string why_choice_unusable(const Choice& choice, const Problem& problem,
   return {};
 }
 
+// The fused tile, in what suits it of the choice's cluster. Gathered rows cannot be multicast.
+Choice fused(const Choice& choice, const Problem& problem, Fusion fusion) {
+  const auto [tokens, channels] = kTiles[kFusedTile].size();
+  const bool fills_cluster =
+      choice.shape().channels == channels || ceil_div(problem.n, channels) % choice.cluster.n == 0;
+  const int along_n = fills_cluster && !fusion.gathers ? choice.cluster.n : 1;
+  const int along_m = choice.shape().tokens >= tokens ? choice.cluster.m : 1;
+  return {{{along_n, along_m, 1}, 1}, kFusedTile};
+}
+
 // As if every expert that has rows had equally many.
-Cost cost_of(const Choice& choice, const Problem& problem, const DeviceInfo& device) {
+Cost cost_of(const Choice& choice, const Problem& problem, const DeviceInfo& device,
+             bool activates = false) {
   const Tile& tile = choice.shape();
   const cuda::ClusterShape& cluster = choice.cluster;
   const ExpectedRows expected = ExpectedRows::of(problem.layout, problem.m, problem.experts);
   const int64_t rows = std::llround(expected.each);
   const cuda::Raster raster = choice.raster(tile.size(), rows, problem.n, problem.k, device);
   const double ctas = expected.experts * raster.tiles_m * raster.tiles_n * cluster.size();
-  const double parts = tile.has_halves() && problem.layout != Layout::kContiguous ? 2 : 1;
+  const double parts =
+      tile.has_halves() && !activates && problem.layout != Layout::kContiguous ? 2 : 1;
   const double waves =
       std::ceil(parts * ctas / processors_for_clusters(device, cluster.size())) / parts;
   const double stages = ceil_div(ceil_div(problem.k, kBlock), cluster.k);
@@ -101,8 +113,27 @@ Cost cost_of(const Choice& choice, const Problem& problem, const DeviceInfo& dev
   cost.cache =
       ctas * stages * kBlock * (1.0 * tile.channels / cluster.m + 1.0 * tokens / cluster.n) / 7e6;
   cost.overhead = 2 + (cluster.k > 1 ? 0.6 : 0) +
-                  (cost.compute > cost.memory ? waves : 1) * tile.channels * tokens * 3e-5;
+                  (cost.compute > cost.memory ? waves : 1) * tile.channels * tokens *
+                      (activates ? 4.5e-5 : 3e-5);
   return cost;
+}
+
+// Whether the fused tile may take the choice's place. With few rows the tiles that follow their
+// count are much the faster, and a masked call may have far fewer than its hint.
+bool can_fuse(const Choice& choice, const Problem& problem, const DeviceInfo& device) {
+  constexpr double kFewestRows = 24;
+  if (choice.shape().swapped &&
+      (problem.layout == Layout::kMasked ||
+       ExpectedRows::of(problem.layout, problem.m, problem.experts).each < kFewestRows)) {
+    return false;
+  }
+  return why_choice_unusable(fused(choice, problem, {}), problem, device).empty();
+}
+
+// What a separate step takes to move so many bytes for each row.
+double microseconds_to_move(double row_bytes, const Problem& problem, const DeviceInfo& device) {
+  const auto [experts, rows] = ExpectedRows::of(problem.layout, problem.m, problem.experts);
+  return experts * rows * row_bytes / device.memory_bytes_per_second * 1.1e6;
 }
 
 class WgmmaFamily : public Family {
@@ -139,9 +170,9 @@ class WgmmaFamily : public Family {
 
   std::string why_unusable(const Config& config, const Problem& problem,
                            const DeviceInfo& device) const override {
-    const std::string unknown =
-        why_unknown_field(config, {"tile_n", "tile_m", "tile_swapped", "tile_boxes", "split_k",
-                                   "cluster_n", "cluster_m", "resident"});
+    const std::string unknown = why_unknown_field(
+        config, {"tile_n", "tile_m", "tile_swapped", "tile_boxes", "split_k", "cluster_n",
+                 "cluster_m", "resident", "scatters", "activates_apart"});
     return unknown.empty() ? why_choice_unusable(Choice::of(config), problem, device) : unknown;
   }
 
@@ -151,9 +182,13 @@ class WgmmaFamily : public Family {
 
   void launch(const Config& config, const Args& args, const DeviceInfo& device,
               Stream stream) const override {
-    const Choice choice = Choice::of(config);
-    const Tile& tile = choice.shape();
     const Problem& problem = args.problem;
+    const Fusion fusion{args.activation.has_value(), args.sources != nullptr};
+    const Choice choice =
+        fusion.any() ? fused(Choice::of(config), problem, fusion) : Choice::of(config);
+    const Tile& tile = choice.shape();
+    const bool has_halves = tile.has_halves() && !fusion.activates;
+    const int64_t out_columns = fusion.activates ? problem.n / 4 : problem.n;  // Of 16 bits.
     const int matrices = problem.layout == Layout::kMasked ? problem.experts : 1;
     const Routing routing{problem.layout,         problem.experts,     static_cast<int>(args.rows),
                           args.routing,           args.routing_stride, args.offsets_start_with_zero,
@@ -170,32 +205,36 @@ class WgmmaFamily : public Family {
         p.x[level] = cuda::make_tensor_map(x, kBlock, kFewestTokens << level, true);
       }
     } else {
-      p.x[0] = cuda::make_tensor_map(x, kBlock, tile.tokens / choice.cluster.n, true);
-      const cuda::Matrices out{args.out, 2, problem.n, args.rows, matrices};
+      if (!fusion.gathers)
+        p.x[0] = cuda::make_tensor_map(x, kBlock, tile.tokens / choice.cluster.n, true);
+      const cuda::Matrices out{args.out, 2, out_columns, args.rows, matrices};
       p.out = problem.layout == Layout::kOffsets
                   ? cuda::make_clipping_map(out, tile.tokens, tile.segment(), 64)
                   : cuda::make_tensor_map(out, tile.segment(), 64, true);
     }
     const cuda::Matrices weights{args.rhs, 1, problem.k, problem.n, problem.experts};
-    const int slice_channels = tile.channels / choice.cluster.m;
+    const int slice_channels = fusion.activates ? kBlock : tile.channels / choice.cluster.m;
     p.weight = cuda::make_tensor_map(weights, kBlock, slice_channels, true);
-    if (tile.has_halves()) {
+    if (has_halves) {
       p.half_weight = cuda::make_tensor_map(weights, kBlock, slice_channels / 2, true);
     }
     p.args = args;
+    p.activation = args.activation.value_or(Activation{});
     const auto [experts, rows] = ExpectedRows::of(problem.layout, problem.m, problem.experts);
     p.prefetch = choice.prefetch(p.raster.tiles_n * std::llround(experts), k_stages,
                                  tile.channels * kBlock, device);
     p.weights_read_once = rows <= tile.tokens * choice.cluster.m;
-    p.out_outgrows_l2 = 2 * experts * rows * problem.n > device.l2_bytes / 2;
+    p.out_outgrows_l2 = 2 * experts * rows * out_columns > device.l2_bytes / 2;
 
     const int ctas = p.cluster.size();
     const int64_t tile_rows = problem.layout == Layout::kOffsets
                                   ? std::min<int64_t>(args.rows, p.raster.tiles_m + problem.experts)
                                   : p.raster.tiles_m * matrices;
-    const int64_t most = tile_rows * p.raster.tiles_n * (tile.has_halves() ? 2 : 1);
+    const int64_t most = tile_rows * p.raster.tiles_n * (has_halves ? 2 : 1);
     p.clusters = p.cluster.k > 1 ? most : std::min<int64_t>(most, choice.wave(device));
-    cuda::launch_kernel(kernel_for(choice.tile, problem.layout), &p,
+    const void* const kernel = fusion.any() ? fused_kernel_for(fusion, problem.layout)
+                                            : kernel_for(choice.tile, problem.layout);
+    cuda::launch_kernel(kernel, &p,
                         {int64_t{p.clusters} * ctas, tile.threads(), p.shared.total, ctas}, device,
                         stream);
   }
@@ -206,6 +245,33 @@ class WgmmaFamily : public Family {
 const Family& wgmma_family() {
   static const WgmmaFamily family;
   return family;
+}
+
+bool can_activate(const Config& config, const Problem& problem, const Activation& activation,
+                  const DeviceInfo& device) {
+  const Choice choice = Choice::of(config);
+  if (activation.gate == Gate::kGelu || problem.layout == Layout::kContiguous ||
+      problem.n % (2 * kBlock) || !can_fuse(choice, problem, device)) {
+    return false;
+  }
+  // The step is a launch that reads 16-bit gates and ups, and writes half as many bytes as values.
+  constexpr double kLaunchMicroseconds = 2;
+  const double step = kLaunchMicroseconds + microseconds_to_move(2.5 * problem.n, problem, device);
+  return cost_of(fused(choice, problem, {}), problem, device, true).total() <
+         cost_of(choice, problem, device).total() + step;
+}
+
+bool can_gather(const Config& config, const Problem& problem, const DeviceInfo& device) {
+  const Choice choice = Choice::of(config);
+  if (problem.layout != Layout::kOffsets || problem.k % kBlock ||
+      !can_fuse(choice, problem, device))
+    return false;
+  // Estimates: the copying warps delay promotion, and most rows of x are repeats.
+  constexpr double kSlowdown = 1.05, kRepeats = 0.8;
+  Cost gathering = cost_of(fused(choice, problem, {}), problem, device);
+  gathering.compute *= kSlowdown;
+  return gathering.total() < cost_of(choice, problem, device).total() +
+                                 microseconds_to_move(kRepeats * problem.k, problem, device);
 }
 
 }  // namespace paddle_tune::gemm::block_scaled

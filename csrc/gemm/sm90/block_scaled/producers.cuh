@@ -5,12 +5,16 @@
 // warpgroups. The loops over stages must stay short.
 #pragma once
 
+#include <type_traits>
+
 #include "gemm/scheduler/unrouted.cuh"
-#include "gemm/sm90/block_scaled/cta.cuh"
+#include "gemm/sm90/block_scaled/gather.cuh"
 
 namespace paddle_tune::gemm::block_scaled {
 
-constexpr int kStageArrivals = 1 + cuda::kWarpSize;  // The operands', and each lane's scales.
+// TMA's, and one from each lane of the warps that copy scales or gather rows.
+template <class B>
+constexpr int kStageArrivals = 1 + (B::kGathers ? 3 : 1) * cuda::kWarpSize;
 
 template <class B>
 __device__ __forceinline__ void prefetch_tile(const B& cta, const Work& work) {
@@ -21,10 +25,14 @@ __device__ __forceinline__ void prefetch_tile(const B& cta, const Work& work) {
                         work.token < B::kTokens * p.cluster.m;
   if (!__any_sync(cuda::kAllLanes, work.tokens >= 0 && is_first)) return;
   const int first = p.k_stages.first(cta.rank_k);
-  const int channel = work.channel + cta.slice_along_m(cta.channels(work));
+  const int channel = cta.weight_row(work, cta.slice_along_m(cta.channels(work)));
   cuda::prefetch_until(
       cta.barriers().started(), p.k_stages.count(cta.rank_k), p.prefetch, [&](int i) {
         cuda::prefetch_box(cta.weight_map(work), {(first + i) * kBlock, channel, work.expert});
+        if (B::kActivates && p.cluster.m == 1) {
+          cuda::prefetch_box(p.weight,
+                             {(first + i) * kBlock, cta.weight_row(work, kBlock), work.expert});
+        }
       });
 }
 
@@ -56,7 +64,8 @@ __device__ __forceinline__ void find_work(const B& cta, bool is_guess) {
       do {
         work = scheduler.next();
         if (is_guess) break;
-        if constexpr (decltype(scheduler)::kReadsRouting) {
+        if constexpr (decltype(scheduler)::kReadsRouting &&
+                      !std::is_same_v<decltype(scheduler), ContiguousScheduler<B>>) {
           if (is_early) {
             start();
             is_early = false;
@@ -70,7 +79,7 @@ __device__ __forceinline__ void find_work(const B& cta, bool is_guess) {
     });
   } while (is_stale);
   if (is_guess) return prefetch_tile(cta, work);
-  fill_after_tiles(routed_end, cta.p.routing, cta.p.args.out, cta.p.args.problem.n);
+  fill_after_tiles(routed_end, cta.p.routing, cta.p.args.out, B::out_columns(cta.p.args.problem.n));
 }
 
 template <class B>
@@ -84,16 +93,17 @@ __device__ __forceinline__ void load_operands(const B& cta) {
   WorkQueue queue = cta.work_queue();
 
   // Inlined once for each way of sharing, so that the loop has no branch. A CTA whose partner
-  // has another expert loads both halves of its weights.
+  // has another expert loads both halves of its weights. Gates and ups are two boxes too.
   const auto load_tile = [&](const Work& work, int weight_boxes, bool shares_weights,
                              bool shares_x) {
     const int level = B::kSwapped ? token_level(work.tokens) : 0;
     const int tokens = B::kSwapped ? kFewestTokens << level : B::kTokens;
-    const int bytes = (tokens + cta.channels(work)) * kBlock;
+    const int bytes = ((B::kGathers ? 0 : tokens) + cta.channels(work)) * kBlock;
     const int slice_channel = cta.slice_along_m(cta.channels(work));
     const uint16_t weight_ctas = shares_weights ? cta.ctas_along_m() : 0;
     const uint16_t x_ctas = shares_x ? cta.ctas_along_n() : 0;
     __builtin_assume(shares_weights == (weight_ctas != 0) && shares_x == (x_ctas != 0));
+    OperandWarpRows<B> rows(cta, work);
 #pragma unroll 1
     for (int k = first; k < end; k += kBlock, pipeline.advance()) {
       pipeline.wait_until_empty();
@@ -103,16 +113,22 @@ __device__ __forceinline__ void load_operands(const B& cta) {
         for (int box = 0; box < weight_boxes; ++box) {
           const int channel = shares_weights ? slice_channel : box * B::kChannels / 2;
           cuda::load_box(cta.weights(pipeline.stage()) + channel * kBlock, cta.weight_map(work),
-                         {k, work.channel + channel, work.expert}, pipeline.full(), weight_ctas,
-                         eviction);
+                         {k, cta.weight_row(work, channel), work.expert}, pipeline.full(),
+                         weight_ctas, eviction);
         }
+        if constexpr (B::kGathers) return;
         cuda::load_box(cta.x(pipeline.stage()) + slice_token * kBlock, p.x[level],
                        {k, work.token + slice_token, cta.matrix(work)}, pipeline.full(), x_ctas);
       });
+      if constexpr (B::kGathers) {
+        rows.copy_next(pipeline.stage());
+        cuda::arrive_after_async_copies(pipeline.full());
+      }
     }
   };
   const auto load_sharing = [&](const Work& work, bool shares_x) {
-    if (B::kSwapped || p.cluster.m == 1) return load_tile(work, 1, false, shares_x);
+    if (B::kSwapped || p.cluster.m == 1)
+      return load_tile(work, B::kActivates ? 2 : 1, false, shares_x);
     if (work.shares_weights) return load_tile(work, 1, true, shares_x);
     load_tile(work, 2, false, shares_x);
   };
@@ -121,12 +137,13 @@ __device__ __forceinline__ void load_operands(const B& cta) {
   cuda::wait_for_previous_kernel();
   cuda::let_next_kernel_start();
   for (; work.tokens >= 0; work = queue.pop()) {
-    if (B::kSwapped || p.cluster.n == 1) {
+    if (B::kSwapped || B::kGathers || p.cluster.n == 1) {
       load_sharing(work, false);
     } else {
       load_sharing(work, true);
     }
   }
+  if constexpr (B::kGathers) finish_async_copies();
   pipeline.drain();
 }
 
@@ -139,11 +156,21 @@ __device__ __forceinline__ void load_tile_scales(const B& cta, const Work& work,
   const int blocks_n = ceil_div(args.problem.n, kBlock);
   const int blocks_k = ceil_div(args.problem.k, kBlock);
   const int lane = cuda::lane_index();
-  const int block_n = min((work.channel + lane * B::kSegment) / kBlock, blocks_n - 1);
+  const int block_n = min(cta.weight_row(work, lane * B::kSegment) / kBlock, blocks_n - 1);
   const float* weight_scale =
       args.rhs_scales + (int64_t{work.expert} * blocks_n + block_n) * blocks_k + first;
   const float* token_scales = args.lhs_scales + cta.matrix(work) * args.scale_expert_stride +
-                              (work.token + lane) * row_stride + first * args.scale_block_stride;
+                              (B::kGathers ? 0 : work.token + lane) * row_stride +
+                              first * args.scale_block_stride;
+  [[maybe_unused]] int sources[ceil_div(B::kTokens, cuda::kWarpSize)];
+  if constexpr (B::kGathers) {
+#pragma unroll
+    for (int row = 0; row < B::kTokens; row += cuda::kWarpSize) {
+      sources[row / cuda::kWarpSize] =
+          cuda::load_past_l1_if(row + lane < work.tokens, args.sources + work.token + row + lane);
+    }
+  }
+  ScaleWarpRows<B> rows(cta, work);
 #pragma unroll 1
   for (int left = cta.p.k_stages.count(cta.rank_k); left > 0; --left, pipeline.advance()) {
     const int stage = pipeline.stage();
@@ -153,9 +180,11 @@ __device__ __forceinline__ void load_tile_scales(const B& cta, const Work& work,
     const uint32_t slot = cta.token_scales(stage) + 4 * lane;
 #pragma unroll
     for (int row = 0; row < B::kTokens; row += cuda::kWarpSize) {
+      const int source = B::kGathers ? sources[row / cuda::kWarpSize] : row;
       cuda::copy_word_async_if(row + lane < work.tokens, slot + 4 * row,
-                               token_scales + row * row_stride);
+                               token_scales + source * row_stride);
     }
+    if constexpr (B::kGathers) rows.copy_next(stage);
     cuda::arrive_after_async_copies(pipeline.full());
     ++weight_scale;
     token_scales += args.scale_block_stride;
@@ -172,14 +201,13 @@ __device__ __forceinline__ void load_scales(const B& cta) {
   cuda::let_next_kernel_start();
   for (; work.tokens >= 0; work = queue.pop()) {
     // Column-major scales get a loop of their own, with constant offsets.
-    if (B::kTokens > cuda::kWarpSize && row_stride == 1) {
+    if (B::kTokens > cuda::kWarpSize && !B::kGathers && row_stride == 1) {
       load_tile_scales(cta, work, pipeline, 1);
     } else {
       load_tile_scales(cta, work, pipeline, row_stride);
     }
   }
-  cuda::commit_async_copies();
-  cuda::wait_for_async_copies<0>();
+  finish_async_copies();
 }
 
 }  // namespace paddle_tune::gemm::block_scaled

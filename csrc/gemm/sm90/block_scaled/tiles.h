@@ -50,6 +50,17 @@ inline constexpr Tile kTiles[] = {
 // clang-format on
 inline constexpr int kTileCount = std::size(kTiles);
 
+// What a kernel does beside the GEMM: see Args::activation and Args::sources.
+struct Fusion {
+  bool activates = false, gathers = false;
+
+  constexpr bool any() const { return activates || gathers; }
+};
+
+// The one tile that does either. It holds a scale block of gates and the block of their ups.
+inline constexpr int kFusedTile = 13;
+static_assert(kTiles[kFusedTile].tokens == kBlock && kTiles[kFusedTile].channels == 2 * kBlock);
+
 // Byte offsets in shared memory, which begins with the stages: x, then weights.
 struct SharedLayout {
   int results;  // Staging boxes, or the split-K buffer.
@@ -62,10 +73,12 @@ struct Params : KernelPlan {
   Args args;
   SharedLayout shared;
   bool out_outgrows_l2;
+  Activation activation;
   CUtensorMap x[kTokenLevels];  // Swapped: boxes of 16 << i tokens. Else only the first.
   CUtensorMap weight, half_weight, out;
 };
 
 const void* kernel_for(int tile, RowLayout layout);
+const void* fused_kernel_for(Fusion fusion, RowLayout layout);
 
 }  // namespace paddle_tune::gemm::block_scaled

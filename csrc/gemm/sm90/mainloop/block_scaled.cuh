@@ -7,7 +7,7 @@
 // stage, finding the next tile, and storing the one before.
 #pragma once
 
-#include "gemm/sm90/block_scaled/cta.cuh"
+#include "gemm/sm90/block_scaled/activate.cuh"
 #include "gemm/sm90/epilogue/tma_store.cuh"
 
 namespace paddle_tune::gemm::block_scaled {
@@ -39,7 +39,7 @@ class UnswappedConsumer {
   }
 
  private:
-  static constexpr int kMostPasses = B::kHasHalves ? 2 : 1;
+  static constexpr int kMostPasses = B::kMostPasses;
   static constexpr int kPassChannels = B::kChannels / kMostPasses;
   static constexpr int kSegmentSums = B::kSegment / 2;
 
@@ -163,7 +163,9 @@ class UnswappedConsumer {
   // One branch for the whole store, so that bfloat16's instructions lie together.
   template <int kPasses>
   __device__ void store(const Work& work) const {
-    if (__builtin_expect(cta_.p.args.out_dtype == DType::kFloat16, false)) {
+    if constexpr (B::kActivates) {
+      store_activated(cta_, work, warp_, totals_, boxes_);
+    } else if (__builtin_expect(cta_.p.args.out_dtype == DType::kFloat16, false)) {
       store_as<kPasses, DType::kFloat16>(work);
     } else {
       store_as<kPasses, DType::kBFloat16>(work);
