@@ -41,10 +41,11 @@ __device__ __forceinline__ unsigned thread_index() {
 
 // Of this lane's value and those of the lanes below it.
 __device__ __forceinline__ int sum_up_to_lane(int value) {
+  const int lane = lane_index();
 #pragma unroll
   for (int step = 1; step < kWarpSize; step *= 2) {
     const int below = __shfl_up_sync(kAllLanes, value, step);
-    if (lane_index() >= step) value += below;
+    if (lane >= step) value += below;
   }
   return value;
 }
@@ -124,14 +125,23 @@ __device__ __forceinline__ void store_shared(uint32_t address, uint32_t value) {
   asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(value) : "memory");
 }
 
+__device__ __forceinline__ void store_shared_if(bool condition, uint32_t address, uint32_t value) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p st.shared.b32 [%0], %1; }" ::"r"(address),
+               "r"(value), "r"(int{condition})
+               : "memory");
+}
+
 __device__ __forceinline__ void store_shared(uint32_t address, float4 value) {
   asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(address), "f"(value.x),
                "f"(value.y), "f"(value.z), "f"(value.w)
                : "memory");
 }
 
-__device__ __forceinline__ void increment_shared(uint32_t address) {
-  asm volatile("red.shared.add.u32 [%0], 1;" ::"r"(address) : "memory");
+__device__ __forceinline__ void increment_shared_if(bool condition, uint32_t address) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %1, 0; @p red.shared.add.u32 [%0], 1; }" ::"r"(address),
+      "r"(int{condition})
+      : "memory");
 }
 
 // Lane i gives the address of 16-byte row i, and gets word i of each of the four 8-row matrices.
@@ -188,6 +198,23 @@ __device__ __forceinline__ void copy_async_if(bool condition, uint32_t to, const
       : "memory");
 }
 
+// 16 bytes. Unlike copy_async's count of bytes, this flag costs no instruction.
+__device__ __forceinline__ void copy_async_or_zeros(uint32_t to, const void* from, bool in_bounds) {
+  asm volatile(
+      "{ .reg .pred past; setp.eq.b32 past, %2, 0;"
+      "  cp.async.cg.shared.global [%0], [%1], 16, past; }" ::"r"(to),
+      "l"(from), "r"(int{in_bounds})
+      : "memory");
+}
+
+// One instruction, where the compiler would keep each product in two registers or add it in parts.
+__device__ __forceinline__ const char* row_address(const char* first, uint32_t row,
+                                                   uint32_t row_bytes) {
+  uint64_t offset;
+  asm volatile("mul.wide.u32 %0, %1, %2;" : "=l"(offset) : "r"(row), "r"(row_bytes));
+  return first + offset;
+}
+
 __device__ __forceinline__ void copy_word_async_if(bool condition, uint32_t to, const void* from) {
   asm volatile(
       "{ .reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.ca.shared.global [%0], [%1], 4; }" ::"r"(
@@ -203,6 +230,18 @@ __device__ __forceinline__ void commit_async_copies() {
 template <int kGroupsLeft>
 __device__ __forceinline__ void wait_for_async_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kGroupsLeft) : "memory");
+}
+
+// The first read of each 64 bytes of a kernel's parameter misses the constant cache, for about
+// 0.4 us. Here each warp reads one such line, so the misses overlap each other and the previous
+// kernel. `parameter` is __grid_constant__.
+template <class Parameter>
+__device__ __forceinline__ void prefetch_parameter(const Parameter& parameter,
+                                                   unsigned bytes = sizeof(Parameter)) {
+  const uint32_t word = reinterpret_cast<const uint32_t*>(
+      &parameter)[min(threadIdx.x / kWarpSize * 16, bytes / 4 - 1)];
+  // A use that does nothing.
+  asm volatile("{ .reg .pred p; setp.eq.u32 p, %0, 0x9e3779b9; @p pmevent 0; }" ::"r"(word));
 }
 
 // Dependent launch. Until this returns, the stream's previous kernel may still be writing, so

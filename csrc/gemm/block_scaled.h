@@ -7,6 +7,7 @@
 #include "core/backend.h"
 #include "core/dtype.h"
 #include "gemm/epilogue/activation.h"
+#include "gemm/fusion.h"
 #include "gemm/routing.h"
 
 namespace paddle_tune::gemm::block_scaled {
@@ -44,11 +45,11 @@ struct Args {
   int routing_stride = 1;  // These are as in Routing.
   bool offsets_start_with_zero = false, zeroes_unused_rows = true;
 
-  // Only where can_activate. The first N/2 channels are gates. `out` is then e4m3 with N/2 columns,
-  // narrowed as ops/quantize_fp8/problem.h says, and only an expert's rows get scales.
+  // Only if wgmma_fusion activates. The first N/2 channels are gates. `out` is then e4m3 with N/2
+  // columns, narrowed as ops/quantize_fp8/problem.h says, and only an expert's rows get scales.
   std::optional<Activation> activation = std::nullopt;
   float* out_scales = nullptr;  // Dense, with the rows of `out` and N/256 columns.
-  // Only where can_gather. Row i is then row sources[i] of lhs and lhs_scales, which must exist if
+  // Only if it gathers. Row i is then row sources[i] of lhs and lhs_scales, which must exist if
   // row i is an expert's. `rows` counts the sources.
   const int32_t* sources = nullptr;
 };
@@ -58,11 +59,8 @@ using Family = Backend<Problem, Args>;
 const Family& cpu_family();
 const Family& wgmma_family();  // Hopper; only in a CUDA build.
 
-// For a usable config of wgmma_family: whether its launch can take Args::activation, or
-// Args::sources, and should then beat a separate step. Gathering is taken to spare several copies
-// of each row. Either may run on another tile than the config's.
-bool can_activate(const Config& config, const Problem& problem, const Activation& activation,
-                  const DeviceInfo& device);
-bool can_gather(const Config& config, const Problem& problem, const DeviceInfo& device);
+// As much of `wanted` as this usable config of wgmma_family does. That may be on another tile.
+Fusion wgmma_fusion(const Config& config, const Problem& problem, Fusion wanted,
+                    const Activation& activation, const DeviceInfo& device);
 
 }  // namespace paddle_tune::gemm::block_scaled

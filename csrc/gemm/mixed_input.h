@@ -57,8 +57,8 @@ struct Args {
   const int32_t* routing_values = nullptr;
   int routing_stride = 1;
   bool offsets_start_with_zero = false, zeroes_unused_rows = true;  // See Routing.
-  Fusion fusion;  // Only what wgmma_fusion allows. The next two are read as it says.
-  Activation activation;
+  Fusion fusion = {};  // Only what wgmma_fusion allows. The next two are read as it says.
+  Activation activation = {};
   ExpertChoices choices = {};
 
   Routing routing() const {
@@ -96,7 +96,7 @@ const Family& cpu_family();
 const Family& wgmma_family();  // Hopper; only in a CUDA build.
 const Family& mma_family();    // int4 on Ada and every later card; only in a CUDA build.
 
-// As much of `wanted` as this usable config of wgmma_family can do.
+// As much of `wanted` as this usable config of wgmma_family does.
 Fusion wgmma_fusion(const Config& config, const Problem& problem, Fusion wanted,
                     const DeviceInfo& device);
 

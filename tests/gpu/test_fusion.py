@@ -13,7 +13,7 @@ from paddle_tune.store.tuning_key import TuningKey
 
 pytestmark = needs_hopper
 
-APART = "scatters=1 activates_apart=1"
+FUSED, APART = "scatters=0 activates_apart=0", "scatters=1 activates_apart=1"
 INT4 = Variant("int4_16bit", 128)
 BLOCK = Variant("fp8_block", 128)
 ACTIVATING = [it for it in KERNELS if it == BLOCK or (it.dtype == "bfloat16" and not it.takes_fp8)]
@@ -27,9 +27,11 @@ FEW_LAUNCHES = "", "split_k=2 resident=2", "cluster_n=2 cluster_m=2"
 
 
 def layer(rng, variant, count, hidden, inner, **activation):
-    """Block-scaled weights are fused without a bias, and in whole blocks of activations."""
+    """Block-scaled weights are fused without a bias, and in whole blocks."""
     if variant == BLOCK:
-        return Experts(rng, variant, count, hidden, inner + -inner % 128, False, **activation)
+        return Experts(
+            rng, variant, count, hidden + -hidden % 128, inner + -inner % 128, False, **activation
+        )
     return Experts(rng, variant, count, hidden, inner, **activation)
 
 
@@ -49,7 +51,7 @@ def wrong_configs(experts, layout, call, error_of, *launches):
     for config in every_config(*gate_up_key(experts, layout), *launches):
         if not (config or "").startswith("kernel=wgmma"):
             continue
-        choose(experts, layout, config)
+        choose(experts, layout, f"{config} {FUSED}")
         fused = call()
         choose(experts, layout, f"{config} {APART}")
         apart = call()
@@ -174,7 +176,7 @@ def test_every_fused_barrier_in_few_ctas(rng, variant, layout, launch):
         if config.startswith("kernel=wgmma") and (layout == "dense") != (
             "adaptive=1" in config or variant == BLOCK
         ):
-            choose(experts, layout, config)
+            choose(experts, layout, f"{config} {FUSED}")
             if layout == "dense":
                 assert experts.mlp_error(layout, [9]) <= experts.bound, config
             else:

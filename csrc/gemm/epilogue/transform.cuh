@@ -32,6 +32,7 @@ struct StagedVectors {
   // `first` up to `end`. `offset` is where the expert's vectors start.
   __device__ void fetch_channels(int piece, int first, int end, int tile_channel,
                                  int64_t offset = 0) const {
+    const int gated = kMayBeGated && out.is_gated, to_ups = gated * (out.n - kChannels) >> 1;
 #pragma unroll
     for (int term = kFirstTerm; term < kChannelTerms; ++term) {
       const ChannelVector& vector = out.vectors[term];
@@ -39,11 +40,8 @@ struct StagedVectors {
       // In shifts, since with little K a tile waits for the warp that runs this.
       const int shift = vector.dtype == DType::kFloat32 ? 2 : 1;
       const int channel = first + (piece << (4 - shift));
-      int in_matrix = tile_channel + channel;
-      if (kMayBeGated && out.is_gated) {
-        in_matrix =
-            tile_channel / 2 + channel + (channel < kChannels / 2 ? 0 : (out.n - kChannels) / 2);
-      }
+      const int in_matrix =
+          (tile_channel >> gated) + channel + (channel < kChannels / 2 ? 0 : to_ups);
       const int64_t index = offset + min(in_matrix, out.n - (16 >> shift));
       const char* const source = static_cast<const char*>(vector.data) + (index << shift);
       if (channel < end) cuda::copy_async<16>(staged(term) + (channel << shift), source);

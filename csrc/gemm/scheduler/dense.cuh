@@ -4,6 +4,7 @@
 // no_work(). Its parameter T has:
 //   kTokens, kChannels  the tile;
 //   kTokenStep          rows are dealt evenly to a matrix's tiles, in multiples of this;
+//   kSharesWeights      whether a cluster can have two tiles along M;
 //   kHasHalves          whether a last wave of few tiles may go out as twice as many half tiles.
 #pragma once
 

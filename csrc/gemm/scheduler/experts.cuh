@@ -77,7 +77,7 @@ class ExpertScheduler : TileWalk<T> {
   __device__ cuda::Raster raster_of(unsigned rows) const {
     const TileSpace& space = this->space_;
     unsigned tiles_m = ceil_div(rows, T::kTokens);
-    if (T::kTokenStep == T::kTokens && space.cluster.m > 1) tiles_m = ceil_div(tiles_m, 2);
+    if (T::kSharesWeights && space.cluster.m > 1) tiles_m = ceil_div(tiles_m, 2);
     return {static_cast<int>(tiles_m), space.raster.tiles_n, space.raster.band};
   }
 
@@ -130,10 +130,16 @@ class ExpertScheduler : TileWalk<T> {
     }
     // Every lane searches its own run, and the one that has the tile tells the others.
     int expert = 0, rows = rows_[0], row = first_row_, within = index - begin_;
+    bool is_later = true;
 #pragma unroll
     for (int i = 1; i < kRun; ++i) {
-      const int tiles = raster_of(rows).count();
-      if (within >= tiles) expert = i, within -= tiles, row += rows, rows = rows_[i];
+      // Without branches or a chain of products: with little K, tiles wait for this search.
+      const int tiles = raster_of(rows_[i - 1]).count();
+      is_later &= within >= tiles;
+      expert += is_later;
+      within -= is_later ? tiles : 0;
+      row += is_later ? rows_[i - 1] : 0;
+      rows = is_later ? rows_[i] : rows;
     }
     const int lane = __ffs(beyond) - 1;
     const auto found = [&](int value) { return __shfl_sync(cuda::kAllLanes, value, lane); };

@@ -217,7 +217,7 @@ class Warp {
 template <class T>
 struct Scheduled : T {
   static constexpr int kTokenStep = T::kTokens;
-  static constexpr bool kHasHalves = false;
+  static constexpr bool kHasHalves = false, kSharesWeights = false;
 };
 
 // Loops::multiply(p, warp) calls warp.multiply with the format's loop, whose sums are too small by

@@ -70,6 +70,14 @@ cuda::Prefetch Launch::prefetch(int tiles_n, int k_stages, int stage_weight_byte
           static_cast<int>(step_bytes / device.memory_bytes_per_second * device.clock_hz)};
 }
 
+Fusion chosen_fusion(const Config& config, Fusion usual) {
+  if (getenv("PT_FORCE")) usual = {true, true};     // DEV
+  if (getenv("PT_APART")) usual.activates = false;  // DEV
+  if (getenv("PT_SCATTER")) usual.gathers = false;  // DEV
+  return {!config.get("activates_apart", !usual.activates),
+          !config.get("scatters", !usual.gathers)};
+}
+
 int processors_for_clusters(const DeviceInfo& device, int cluster_size) {
   // A card with 132 runs 66 clusters of 2, but only about 39 of 3, 28 of 4 or 18 of 6.
   const int usable = device.processors - (cluster_size > 2 ? 3 * cluster_size + 6 : 0);

@@ -1,6 +1,7 @@
 // What both Hopper kernels plan alike: a config's launch fields, and the grid that they give.
 #pragma once
 
+#include "gemm/fusion.h"
 #include "gemm/gpu/planning.h"
 #include "gemm/scheduler/work.h"
 
@@ -50,6 +51,9 @@ struct Launch {
   cuda::Prefetch prefetch(int tiles_n, int k_stages, int stage_weight_bytes,
                           const DeviceInfo& device) const;
 };
+
+// From a config's fields activates_apart and scatters, and where one is absent from `usual`.
+Fusion chosen_fusion(const Config& config, Fusion usual);
 
 // The multiprocessors that clusters of this size can occupy. A cluster cannot span two GPCs, so
 // large ones leave some idle.

@@ -118,11 +118,13 @@ void Gemm::fuse([[maybe_unused]] Fusion wanted, const Activation& activation) {
 #ifdef PADDLE_TUNE_CUDA
   const Config& config = mixed_ ? mixed_->config() : block_->config();
   if (config.kernel != mixed_input::wgmma_family().kernel()) return;
-  wanted.activates &= !config.get("activates_apart") && !getenv("PT_APART");
-  wanted.gathers &= !config.get("scatters") && !getenv("PT_SCATTER");
-  wanted.sorts &= !getenv("PT_SORT");
+  wanted.sorts &= !getenv("PT_SORT");  // DEV
   if (mixed_) {
     fusion_ = wgmma_fusion(config, mixed_problem(*this, m_, all_rows_), wanted, context_.device);
+  } else {
+    wanted.activates &= !weight.weight.bias;
+    const auto problem = weight.variant.problem<block_scaled::Problem>(m_, weight.n, weight.k);
+    fusion_ = wgmma_fusion(config, problem, wanted, activation, context_.device);
   }
 #endif
 }
@@ -163,6 +165,9 @@ void Gemm::launch(const Rows& x, const Routing& routing, void* out, DType out_dt
     args.rhs = matrix.codes;
     args.rhs_scales = static_cast<const float*>(matrix.scale);
     args.routing = routing.values;
+    if (fusion_.activates) args.activation = activation_;
+    if (fusion_.gathers) args.sources = x.choices->sources;
+    args.out_scales = out_scales;
     return launch_with(args, *block_);
   }
   mixed_input::Args args{mixed_problem(*this, m_, routing.all_rows())};

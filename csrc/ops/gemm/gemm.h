@@ -39,7 +39,7 @@ class Gemm {
   quantize_fp8::Pending multiply_inside(const Rows& x, Routing routing, void* sums,
                                         bool leaves_bias = false);
 
-  // Takes on as much of `wanted` as its kernel can do, less what its config switches off.
+  // Takes on as much of `wanted` as its kernel can do, and its config chooses.
   void fuse(Fusion wanted, const Activation& activation);
   const Fusion& fusion() const { return fusion_; }
   // If it activates: makes the next GEMM's x.

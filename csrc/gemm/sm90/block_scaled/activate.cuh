@@ -77,9 +77,9 @@ __device__ __forceinline__ void store_activated(const B& cta, const Work& work, 
   const int groups = static_cast<int>(p.args.problem.n) / B::kChannels;
   const int group = work.channel / B::kChannels;
   const int64_t out_row = cta.matrix(work) * p.routing.rows + work.token + row;
-  cuda::store_global_if(pair < 2 && row < work.tokens && group < groups,
-                        p.args.out_scales + out_row * groups + group,
-                        __float_as_uint(pair ? scales[1] : scales[0]));
+  cuda::store_if(pair < 2 && row < work.tokens && group < groups,
+                 p.args.out_scales + out_row * groups + group,
+                 __float_as_uint(pair ? scales[1] : scales[0]));
 }
 
 }  // namespace paddle_tune::gemm::block_scaled

@@ -27,6 +27,7 @@ struct Cta : cuda::ClusterPlace {
   static constexpr int kMostPasses = kTile.has_halves() ? 2 : 1;
   static constexpr bool kHasHalves = kTile.has_halves() && !kActivates;  // A gate needs its up.
   static constexpr int kTokenStep = kTokens;
+  static constexpr bool kSharesWeights = !kSwapped;
   static constexpr int kBoxBuffers = kTile.boxes;
   static constexpr int kArrivingLanes = kSwapped || kOffsets ? cuda::kWarpSize : 1;
 

@@ -118,22 +118,26 @@ Cost cost_of(const Choice& choice, const Problem& problem, const DeviceInfo& dev
   return cost;
 }
 
-// Whether the fused tile may take the choice's place. With few rows the tiles that follow their
-// count are much the faster, and a masked call may have far fewer than its hint.
-bool can_fuse(const Choice& choice, const Problem& problem, const DeviceInfo& device) {
+// The steps for which the fused tile should beat the choice and a launch of their own.
+Fusion gainful_fusion(const Choice& choice, const Problem& problem, const DeviceInfo& device) {
+  // With few rows the tiles that follow their count are much the faster, and a masked call may have
+  // far fewer than its hint.
   constexpr double kFewestRows = 24;
-  if (choice.shape().swapped &&
-      (problem.layout == Layout::kMasked ||
-       ExpectedRows::of(problem.layout, problem.m, problem.experts).each < kFewestRows)) {
-    return false;
-  }
-  return why_choice_unusable(fused(choice, problem, {}), problem, device).empty();
-}
-
-// What a separate step takes to move so many bytes for each row.
-double microseconds_to_move(double row_bytes, const Problem& problem, const DeviceInfo& device) {
   const auto [experts, rows] = ExpectedRows::of(problem.layout, problem.m, problem.experts);
-  return experts * rows * row_bytes / device.memory_bytes_per_second * 1.1e6;
+  if (choice.shape().swapped && (problem.layout == Layout::kMasked || rows < kFewestRows))
+    return {};
+  const double us_a_row_byte = experts * rows / device.memory_bytes_per_second * 1.1e6;
+  const double plain = cost_of(choice, problem, device).total();
+  const Choice tile = fused(choice, problem, {});
+  // The activation reads 16-bit gates and ups, and writes half as many bytes as values.
+  constexpr double kLaunchMicroseconds = 2;
+  const double activation = kLaunchMicroseconds + 2.5 * problem.n * us_a_row_byte;
+  // The copying warps delay promotion, and most rows of x are repeats.
+  constexpr double kSlowdown = 1.05, kRepeats = 0.8;
+  Cost gathering = cost_of(tile, problem, device);
+  gathering.compute *= kSlowdown;
+  return {cost_of(tile, problem, device, true).total() < plain + activation,
+          gathering.total() < plain + kRepeats * problem.k * us_a_row_byte};
 }
 
 class WgmmaFamily : public Family {
@@ -247,31 +251,15 @@ const Family& wgmma_family() {
   return family;
 }
 
-bool can_activate(const Config& config, const Problem& problem, const Activation& activation,
-                  const DeviceInfo& device) {
+Fusion wgmma_fusion(const Config& config, const Problem& problem, Fusion wanted,
+                    const Activation& activation, const DeviceInfo& device) {
   const Choice choice = Choice::of(config);
-  if (activation.gate == Gate::kGelu || problem.layout == Layout::kContiguous ||
-      problem.n % (2 * kBlock) || !can_fuse(choice, problem, device)) {
-    return false;
-  }
-  // The step is a launch that reads 16-bit gates and ups, and writes half as many bytes as values.
-  constexpr double kLaunchMicroseconds = 2;
-  const double step = kLaunchMicroseconds + microseconds_to_move(2.5 * problem.n, problem, device);
-  return cost_of(fused(choice, problem, {}), problem, device, true).total() <
-         cost_of(choice, problem, device).total() + step;
-}
-
-bool can_gather(const Config& config, const Problem& problem, const DeviceInfo& device) {
-  const Choice choice = Choice::of(config);
-  if (problem.layout != Layout::kOffsets || problem.k % kBlock ||
-      !can_fuse(choice, problem, device))
-    return false;
-  // Estimates: the copying warps delay promotion, and most rows of x are repeats.
-  constexpr double kSlowdown = 1.05, kRepeats = 0.8;
-  Cost gathering = cost_of(fused(choice, problem, {}), problem, device);
-  gathering.compute *= kSlowdown;
-  return gathering.total() < cost_of(choice, problem, device).total() +
-                                 microseconds_to_move(kRepeats * problem.k, problem, device);
+  if (!why_choice_unusable(fused(choice, problem, {}), problem, device).empty()) return {};
+  const Fusion chosen = chosen_fusion(config, gainful_fusion(choice, problem, device));
+  return {wanted.activates && chosen.activates && activation.gate != Gate::kGelu &&
+              problem.layout != Layout::kContiguous && problem.n % (2 * kBlock) == 0,
+          wanted.gathers && chosen.gathers && problem.layout == Layout::kOffsets &&
+              problem.k % kBlock == 0};
 }
 
 }  // namespace paddle_tune::gemm::block_scaled

@@ -35,7 +35,7 @@ class GatheredRows {
 #pragma unroll
     for (int i = 0; i < kCopies; ++i) {
       cuda::copy_async<kPieceBytes>(to[i % 2] + (kFirst + i * kCopyRows) * kBlock,
-                                    from_ + wide_product(sources_[i], k));
+                                    cuda::row_address(from_, sources_[i], k));
     }
     from_ += kBlock;
   }
@@ -45,13 +45,6 @@ class GatheredRows {
   static constexpr int kCopyRows = cuda::kWarpSize / kRowLanes;
   static constexpr int kCopies = (kEnd - kFirst) / kCopyRows;
   static_assert(kFirst % 8 == 0 && kEnd % 8 == 0);
-
-  // Written out, so that an address takes one instruction.
-  __device__ static uint64_t wide_product(uint32_t a, uint32_t b) {
-    uint64_t product;
-    asm volatile("mul.wide.u32 %0, %1, %2;" : "=l"(product) : "r"(a), "r"(b));
-    return product;
-  }
 
   const B& cta_;
   bool has_rows_;

@@ -6,6 +6,7 @@
 #include <iterator>
 
 #include "gemm/block_scaled.h"
+#include "gemm/fusion.h"
 #include "gemm/sm90/plan.h"
 
 namespace paddle_tune::gemm::block_scaled {
@@ -49,13 +50,6 @@ inline constexpr Tile kTiles[] = {
 };
 // clang-format on
 inline constexpr int kTileCount = std::size(kTiles);
-
-// What a kernel does beside the GEMM: see Args::activation and Args::sources.
-struct Fusion {
-  bool activates = false, gathers = false;
-
-  constexpr bool any() const { return activates || gathers; }
-};
 
 // The one tile that does either. It holds a scale block of gates and the block of their ups.
 inline constexpr int kFusedTile = 13;

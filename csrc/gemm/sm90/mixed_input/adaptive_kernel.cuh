@@ -57,14 +57,17 @@ template <class S>
 __device__ __forceinline__ void find_sources(const AdaptiveCta<S>& cta, const Work& work,
                                              int expert_row, int slot) {
   const uint32_t sources = cta.sources(slot);
-#pragma unroll 2
-  for (int i = cuda::lane_index(); i < S::kTokens; i += cuda::kWarpSize) {
-    if (i < work.tokens && cta.sorts()) continue;
-    const uint32_t token = i < work.tokens ? __ldcg(cta.p.choices.sources + work.token + i) : -1;
-    cuda::store_shared(sources + 4 * i, token);
-  }
   if (cta.sorts()) {
     cta.sort().find_members(work, expert_row, work.channel == 0 && cta.rank_k == 0, sources);
+  } else {
+#pragma unroll 2
+    for (int first = 0; first < S::kTokens; first += cuda::kWarpSize) {
+      const int row = first + cuda::lane_index();
+      const bool is_real = row < work.tokens;
+      cuda::store_shared_if(
+          is_real, sources + 4 * row,
+          cuda::load_past_l1_if(is_real, cta.p.choices.sources + work.token + row));
+    }
   }
   cuda::arrive(cta.sources_known(slot));
 }
@@ -152,7 +155,6 @@ __device__ __forceinline__ void produce_adaptively(const AdaptiveCta<S>& cta,
   producer.drain();
 }
 
-// A slot is released after its tile, whose sources are read at every stage.
 template <class S>
 __device__ __forceinline__ void produce_and_gather(const AdaptiveCta<S>& cta) {
   Producer<S> producer(cta);
@@ -160,11 +162,14 @@ __device__ __forceinline__ void produce_and_gather(const AdaptiveCta<S>& cta) {
   cuda::wait_for_previous_kernel();
   cuda::let_next_kernel_start();
   for (Work work; (work = queue.front()).tokens >= 0; queue.release()) {
-    const Gather<S> gather(cta, 0, cta.sources(queue.slot()), work.tokens);
-    producer.load_weights(work, [&](int k_stage, uint32_t stage, uint32_t full) {
+    Gather<S> gather;
+    producer.load_weights(work, [&](bool is_first, uint32_t stage, uint32_t full) {
       if constexpr (S::kNarrow) {
-        cuda::wait(cta.sources_known(queue.slot()), queue.parity());
-        gather.load(k_stage, stage, full);
+        if (is_first) {  // The weights are on their way by now.
+          cuda::wait(cta.sources_known(queue.slot()), queue.parity());
+          gather.begin(cta, 0, cta.sources(queue.slot()), work.tokens, producer.first_stage());
+        }
+        gather.load(cta, work.tokens, stage, full);
       }
     });
   }
@@ -179,12 +184,13 @@ __device__ __forceinline__ void gather_beside_producer(const AdaptiveCta<S>& cta
   cuda::wait_for_previous_kernel();
   cuda::let_next_kernel_start();
   for (int tokens; (tokens = queue.front_tokens()) >= 0; queue.release()) {
-    const Gather<S> gather(cta, warp, cta.sources(queue.slot()), tokens);
+    Gather<S> gather;
     cuda::wait(cta.sources_known(queue.slot()), queue.parity());
+    gather.begin(cta, warp, cta.sources(queue.slot()), tokens, 0);
 #pragma unroll 1
     for (int i = 0; i < k_stages<S>(cta); ++i, pipeline.advance()) {
       pipeline.wait_until_empty();
-      gather.load(i, cta.stage(pipeline.stage()), pipeline.full());
+      gather.load(cta, tokens, cta.stage(pipeline.stage()), pipeline.full());
     }
   }
   cuda::commit_async_copies();
@@ -264,7 +270,6 @@ class AdaptiveConsumer {
     cta_.barriers().start();
     if (cta_.sorts()) {
       cta_.sort().count(S::kConsumerWarps * cuda::kWarpSize);
-      __syncwarp();
       cta_.meet_after_counting();
     }
 #pragma unroll 1
@@ -353,7 +358,7 @@ __global__ void __launch_bounds__(S::kThreads, S::kResident)
   const AdaptiveCta<S> cta(p, cuda::shared_address(shared));
   const int warp = cuda::warp_index();
   const int gathering_warps = p.gathers ? Gather<S>::kWarps : 0;
-  set_up<S>(cta, warp, 1 + gathering_warps * cuda::kWarpSize);
+  set_up<S>(cta, warp, gathering_warps);
   if (cta.sorts() && warp < S::kConsumerWarps)
     cta.sort().clear(S::kConsumerWarps * cuda::kWarpSize);
   if (warp < kQueuedWork) {

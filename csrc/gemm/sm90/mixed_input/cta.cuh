@@ -31,6 +31,8 @@ struct Shape {
   static constexpr int kThreads = kTile.threads(), kResident = kTile.resident;
   static constexpr bool kNarrow = kTile.is_narrow();
   static constexpr bool kPersists = kTile.persists(), kCanSplit = kTile.can_split();
+  // Whether a cluster's CTAs can multicast these: see why_unusable.
+  static constexpr bool kSharesX = !kAdaptive || !kNarrow, kSharesWeights = !kAdaptive;
   static constexpr bool kKeepsOwnPart = kTile.keeps_own_part();
   static constexpr int kBoxTokens = kTile.box_tokens();
   static constexpr int kBoxes = kTile.boxes(), kBoxBuffers = kTile.box_buffers();
@@ -67,7 +69,7 @@ struct Cta : cuda::ClusterPlace {
   __device__ cuda::Barriers barriers() const { return {shared + p.shared.barriers}; }
   template <class S>
   __device__ cuda::Pipeline pipeline() const {
-    return {barriers().ring, p.stages, sharers(), S::kAdaptive ? p.release_lanes : 1};
+    return {barriers().ring, p.stages, S::kSharesX ? sharers() : 1};
   }
   __device__ uint32_t stage(int index) const { return shared + index * p.shared.stage_bytes; }
 
@@ -122,8 +124,10 @@ struct Consumer {
 
 // By every warp, before the CTA synchronises.
 template <class S>
-__device__ __forceinline__ void set_up(const Cta& cta, int warp, int producer_arrivals = 1) {
+__device__ __forceinline__ void set_up(const Cta& cta, int warp, int gathering_warps = 0) {
   const Params& p = cta.p;
+  cuda::prefetch_parameter(p,
+                           reinterpret_cast<const char*>(&p.x) - reinterpret_cast<const char*>(&p));
   cuda::in_one_lane([&] {
     if (warp == S::kConsumerWarps) {
       cuda::prefetch_map(p.weight);
@@ -132,7 +136,7 @@ __device__ __forceinline__ void set_up(const Cta& cta, int warp, int producer_ar
       if (cta.loads_zero_points<S>()) cuda::prefetch_map(p.zero_points);
       cta.barriers().init_others();
     } else if (warp < S::kConsumerWarps) {
-      cta.pipeline<S>().init(warp, S::kConsumerWarps, producer_arrivals,
+      cta.pipeline<S>().init(warp, S::kConsumerWarps, 1 + gathering_warps * cuda::kWarpSize,
                              S::kConsumerWarps / S::kWarpgroupsK);
     }
   });

@@ -80,13 +80,15 @@ class WgmmaFamily : public Family {
 Fusion wgmma_fusion(const Config& config, const Problem& problem, Fusion wanted,
                     const DeviceInfo& device) {
   const Choice choice = Choice::of(config, problem);
+  const Fusion chosen = chosen_fusion(config, {true, true});
   Fusion fusion;
-  const auto add = [&](bool Fusion::* step, bool is_compiled) {
-    fusion.*step = wanted.*step && is_compiled;
+  const auto add = [&](bool Fusion::* step, bool is_possible) {
+    fusion.*step = wanted.*step && is_possible;
     if (fusion.*step && !has_room(choice.with(fusion), problem, device)) fusion.*step = false;
   };
-  add(&Fusion::activates, instances_for(problem).activates);
-  add(&Fusion::gathers, choice.shape().adaptive && !needs_group_sums(choice, problem));
+  add(&Fusion::activates, chosen.activates && instances_for(problem).activates);
+  add(&Fusion::gathers,
+      chosen.gathers && choice.shape().adaptive && !needs_group_sums(choice, problem));
   add(&Fusion::sorts, fusion.activates && fusion.gathers && choice.shape().can_sort() &&
                           problem.x_rows() <= kMostSortedChoices &&
                           problem.experts <= kMostSortedExperts);

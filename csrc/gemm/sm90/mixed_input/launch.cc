@@ -93,7 +93,6 @@ void plan_adaptive_tiles(const Choice& choice, const Args& args, const DeviceInf
   p.choices = args.choices;
   p.x_rows = static_cast<const char*>(args.x);
   p.x_row_bytes = problem.x_row_bytes();
-  p.release_lanes = p.gathers && getenv("PT_LANES") ? 32 : 1;
   for (int width = tile.tokens; width > 0 && !p.gathers;
        width = narrower_width(tile.widths(), width)) {
     p.x_by_width[covering_width(tile.widths(), width).index] = cuda::make_tensor_map(

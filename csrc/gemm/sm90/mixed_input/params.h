@@ -46,7 +46,6 @@ struct Params : KernelPlan {
   bool has_zero_points, weights_are_unsigned;
   bool out_outgrows_l2;
   bool gathers, sorts;
-  int release_lanes;   // See cuda::Pipeline.
   const char* x_rows;  // For gathering.
   unsigned x_row_bytes;
   ExpertChoices choices;

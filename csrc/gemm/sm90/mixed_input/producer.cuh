@@ -13,8 +13,8 @@ class Producer {
       : cta_(cta),
         p_(cta.p),
         pipeline_(cta.pipeline<S>()),
-        x_ctas_(cta.ctas_along_n()),
-        weight_ctas_(cta.ctas_along_m()),
+        x_ctas_(S::kSharesX ? cta.ctas_along_n() : 0),
+        weight_ctas_(S::kSharesWeights ? cta.ctas_along_m() : 0),
         first_(S::kCanSplit ? p_.k_stages.first(cta.rank_k) : 0),
         end_(S::kCanSplit ? p_.k_stages.first(cta.rank_k + 1) : p_.k_stages.each),
         row_of_scales_(S::kChannels * (S::kGroupsize ? size_of(p_.output.vectors[kScale].dtype)
@@ -34,7 +34,7 @@ class Producer {
 
   // The boxes of `x_map` are this CTA's slice of `tokens` rows, and make `x_bytes` a stage in all.
   __device__ void load(const Work& work, const CUtensorMap& x_map, int tokens, int x_bytes) {
-    const int slice = cta_.slice_along_n(tokens);
+    const int slice = S::kSharesX ? cta_.slice_along_n(tokens) : 0;
     const auto load_x = [&](int k_stage, uint32_t x, uint32_t full) {
 #pragma unroll
       for (int k = 0; k < S::kStageK; k += cuda::kSwizzleBytes) {
@@ -42,16 +42,18 @@ class Producer {
                        {k_stage * S::kStageK + k, work.token + slice}, full, x_ctas_);
       }
     };
-    load_stages(work, x_bytes, load_x, [](int, uint32_t, uint32_t) {});
+    load_stages(work, x_bytes, load_x, [](bool, uint32_t, uint32_t) {});
     if constexpr (S::kZeroStages) load_zero_stages(work);
   }
 
-  // All but x. The whole warp then calls then(stage of K, its address, its `full` barrier).
+  // All but x. The whole warp then calls then(whether it is the first, the stage, its `full`
+  // barrier).
   template <class Then>
   __device__ void load_weights(const Work& work, Then then) {
     load_stages(work, 0, [](int, uint32_t, uint32_t) {}, then);
   }
 
+  __device__ int first_stage() const { return first_; }
   __device__ void drain() { pipeline_.drain(); }
 
  private:
@@ -78,7 +80,7 @@ class Producer {
           load_scales(scales + p_.shared.scale_bytes, p_.zero_points, scales_at(work, i), full);
         }
       });
-      then(i, x, full);
+      then(i == first_, x, full);
     }
   }
 
@@ -90,8 +92,8 @@ class Producer {
   template <class Move>
   __device__ void for_each_weight_box(const Work& work, int stage, Move move) const {
     // Gated, an expert is two matrices, and a CTA's slice is one of them.
-    const int slice = cta_.slice_along_m(S::kChannels / kStripChannels);
-    const int matrix = work.expert + gated_ * (work.expert + cta_.rank_m);
+    const int slice = S::kSharesWeights ? cta_.slice_along_m(S::kChannels / kStripChannels) : 0;
+    const int matrix = work.expert + gated_ * (work.expert + (S::kSharesWeights ? cta_.rank_m : 0));
     S::Weights::template for_each_box<S>(
         stage, work.channel >> gated_, slice, [&](int offset, cuda::Coordinates at) {
           move(offset, {at.column, at.row - gated_ * slice, matrix});

@@ -57,6 +57,7 @@ __global__ void __launch_bounds__(kSortThreads) sort_kernel(const __grid_constan
   const int choices = s.tokens * s.top_k,
             share = round_up(ceil_div(choices, kWarps), cuda::kWarpSize);
   const int begin = warp * share, end = min(choices, begin + share);
+  cuda::prefetch_parameter(s);
   cuda::wait_for_previous_kernel();
   cuda::let_next_kernel_start();
   int lower = 0, own = 0;
@@ -93,15 +94,23 @@ __global__ void __launch_bounds__(kSortThreads) sort_kernel(const __grid_constan
   }
 }
 
-template <DType kDType>
+template <DType kDType, DType kOut>
 struct Token {
   const Scatter& s;
   int* rows;  // Of its choices, in shared memory.
   int pieces;
   static constexpr bool is_real = true;
 
+  // A piece that stays 16 bits wide is 16 bytes from each half of the row. Two that lay together
+  // would be stored in half sectors, at half the speed.
   __device__ auto load(int at) const {
-    return quantize_fp8::Piece<kDType>::at(s.x, int64_t{blockIdx.x} * pieces + at);
+    if constexpr (kOut != kDType) {
+      return quantize_fp8::Piece<kDType>::at(s.x, int64_t{blockIdx.x} * pieces + at);
+    } else {
+      const uint4* const from =
+          static_cast<const uint4*>(s.x) + int64_t{blockIdx.x} * 2 * pieces + at;
+      return quantize_fp8::Piece<kDType>{{from[0], from[pieces]}};
+    }
   }
 
   __device__ void prepare() const {
@@ -123,9 +132,14 @@ struct Token {
 
   template <class Narrowed>
   __device__ void store(int at, const Narrowed& piece) const {
-    if (s.sources) return piece.store(s.out, int64_t{blockIdx.x} * pieces + at);
+    const auto store_in = [&](int64_t row) {
+      uint4* const to = static_cast<uint4*>(s.out) + row * Narrowed::kLoads * pieces + at;
+#pragma unroll
+      for (int i = 0; i < Narrowed::kLoads; ++i) to[i * pieces] = piece.bits[i];
+    };
+    if (s.sources) return store_in(blockIdx.x);
     for (int j = 0; j < s.top_k; ++j) {
-      if (rows[j] >= 0) piece.store(s.out, int64_t{rows[j]} * pieces + at);
+      if (rows[j] >= 0) store_in(rows[j]);
     }
   }
 
@@ -146,11 +160,13 @@ __global__ void __launch_bounds__(kMostRowThreads, 1)
     scatter_kernel(const __grid_constant__ Scatter s) {
   __shared__ int rows[kLargestTopK];
   if constexpr (!quantize_fp8::is_built_here(kOut)) __trap();
+  cuda::prefetch_parameter(s);
   cuda::wait_for_previous_kernel();
   cuda::let_next_kernel_start();
   if (blockIdx.x < s.tokens) {
-    return quantize_fp8::quantize_row<kOut, 2>(Token<kDType>{s, rows, s.hidden / kPieceValues},
-                                               s.groupsize, threadIdx.x, blockDim.x);
+    return quantize_fp8::quantize_row<kOut, 2>(
+        Token<kDType, kOut>{s, rows, s.hidden / kPieceValues}, s.groupsize, threadIdx.x,
+        blockDim.x);
   }
   const int expert = (blockIdx.x - s.tokens) * (blockDim.x / cuda::kWarpSize) + cuda::warp_index();
   if (expert >= s.experts) return;
