@@ -232,18 +232,6 @@ __device__ __forceinline__ void wait_for_async_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kGroupsLeft) : "memory");
 }
 
-// The first read of each 64 bytes of a kernel's parameter misses the constant cache, for about
-// 0.4 us. Here each warp reads one such line, so the misses overlap each other and the previous
-// kernel. `parameter` is __grid_constant__.
-template <class Parameter>
-__device__ __forceinline__ void prefetch_parameter(const Parameter& parameter,
-                                                   unsigned bytes = sizeof(Parameter)) {
-  const uint32_t word = reinterpret_cast<const uint32_t*>(
-      &parameter)[min(threadIdx.x / kWarpSize * 16, bytes / 4 - 1)];
-  // A use that does nothing.
-  asm volatile("{ .reg .pred p; setp.eq.u32 p, %0, 0x9e3779b9; @p pmevent 0; }" ::"r"(word));
-}
-
 // Dependent launch. Until this returns, the stream's previous kernel may still be writing, so
 // global memory may be prefetched into L2 but neither read nor written.
 __device__ __forceinline__ void wait_for_previous_kernel() {

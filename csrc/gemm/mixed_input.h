@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "core/backend.h"
+#include "gemm/epilogue/activation.h"
 #include "gemm/epilogue/output.h"
 #include "gemm/formats/format.h"
 #include "gemm/fusion.h"
@@ -77,8 +78,7 @@ struct Args {
             out_scale * divisor,
             static_cast<int>(problem.n),
             out_dtype,
-            fusion.activates,
-            activation};
+            fusion.activates};
   }
 };
 

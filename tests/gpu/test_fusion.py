@@ -6,7 +6,15 @@ import numpy as np
 import pytest
 from gpu_experts import GATES, Experts
 from gpu_gemms import KERNELS, USUAL, Rows, Variant, each
-from gpu_tensors import DEVICE, ORDINAL, every_config, needs_hopper, torch
+from gpu_tensors import (
+    DEVICE,
+    ORDINAL,
+    compiled_tiles,
+    every_config,
+    needs_hopper,
+    torch,
+    with_launches,
+)
 
 from paddle_tune import _core
 from paddle_tune.store.tuning_key import TuningKey
@@ -164,23 +172,30 @@ def test_every_fused_tile_at_the_edges_of_its_buffers(rng, variant):
     assert wrong_mlps(experts, "dense", [67], *FEW_LAUNCHES[:2]) == {}
 
 
-@each(EACH_KIND_OF_ROWS, ["dense", "offsets"])
-@pytest.mark.parametrize("launch", FEW_LAUNCHES[:2])
-def test_every_fused_barrier_in_few_ctas(rng, variant, layout, launch):
+def fused_configs(experts, layout, launch):
+    """Chooses each in turn."""
+    op, n, k = gate_up_key(experts, layout)
+    configs = with_launches(op, n, k, compiled_tiles(op), [launch])
+    for config in (it for it in configs if it.startswith("kernel=wgmma")):
+        choose(experts, layout, f"{config} {FUSED}")
+        yield config
+
+
+@each(EACH_KIND_OF_ROWS)
+def test_every_fused_barrier_in_few_experts(rng, variant):
     """Small enough for racecheck, and deep enough to go round the ring of stages."""
-    if layout == "dense" and variant != INT4:
-        pytest.skip("nothing is fused, or racecheck cannot follow it: see docs/architecture.md")
     experts = layer(rng, variant, 1, 1552, 16)
     tokens = experts.tokens(20, 2)
-    for config in every_config(*gate_up_key(experts, layout), launch)[1:]:
-        if config.startswith("kernel=wgmma") and (layout == "dense") != (
-            "adaptive=1" in config or variant == BLOCK
-        ):
-            choose(experts, layout, f"{config} {FUSED}")
-            if layout == "dense":
-                assert experts.mlp_error(layout, [9]) <= experts.bound, config
-            else:
-                assert experts.moe_error(tokens, experts.moe(tokens)) <= experts.bound, config
+    for launch in FEW_LAUNCHES[:2]:
+        for config in fused_configs(experts, "offsets", launch):
+            assert experts.moe_error(tokens, experts.moe(tokens)) <= experts.bound, config
+
+
+@pytest.mark.parametrize("launch", FEW_LAUNCHES[:2])
+def test_every_fused_barrier_in_few_ctas(rng, launch):
+    experts = layer(rng, INT4, 1, 1552, 16)
+    for config in fused_configs(experts, "dense", launch):
+        assert experts.mlp_error("dense", [9]) <= experts.bound, config
 
 
 @each(it for it in USUAL if it.dtype == "bfloat16" and not it.takes_fp8)

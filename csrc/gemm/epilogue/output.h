@@ -3,7 +3,6 @@
 
 #include "core/dtype.h"
 #include "core/integer.h"
-#include "gemm/epilogue/activation.h"
 
 namespace paddle_tune::gemm {
 
@@ -23,7 +22,6 @@ struct Output {
   int n;
   DType dtype;
   bool is_gated = false;  // `data` then has n / 2 columns: see sm90/epilogue/activate.cuh.
-  Activation activation = {};
 };
 
 // One channel's values. A null vector leaves the default.

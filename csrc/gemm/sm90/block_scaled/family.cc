@@ -124,7 +124,7 @@ Fusion gainful_fusion(const Choice& choice, const Problem& problem, const Device
   // far fewer than its hint.
   constexpr double kFewestRows = 24;
   const auto [experts, rows] = ExpectedRows::of(problem.layout, problem.m, problem.experts);
-  if (choice.shape().swapped && (problem.layout == Layout::kMasked || rows < kFewestRows))
+  if (rows < kFewestRows || (choice.shape().swapped && problem.layout == Layout::kMasked))
     return {};
   const double us_a_row_byte = experts * rows / device.memory_bytes_per_second * 1.1e6;
   const double plain = cost_of(choice, problem, device).total();
@@ -133,7 +133,7 @@ Fusion gainful_fusion(const Choice& choice, const Problem& problem, const Device
   constexpr double kLaunchMicroseconds = 2;
   const double activation = kLaunchMicroseconds + 2.5 * problem.n * us_a_row_byte;
   // The copying warps delay promotion, and most rows of x are repeats.
-  constexpr double kSlowdown = 1.05, kRepeats = 0.8;
+  constexpr double kSlowdown = 1.1, kRepeats = 0.8;
   Cost gathering = cost_of(tile, problem, device);
   gathering.compute *= kSlowdown;
   return {cost_of(tile, problem, device, true).total() < plain + activation,

@@ -38,8 +38,6 @@ __global__ void __launch_bounds__(B::kThreads, B::kResident)
     block_scaled_kernel(const __grid_constant__ Params p) {
   extern __shared__ __align__(cuda::kTileAlignment) char shared[];
   constexpr bool kTwoWarpgroups = B::kConsumerWarps == 2 * cuda::kWarpgroupWarps;
-  cuda::prefetch_parameter(p,
-                           reinterpret_cast<const char*>(&p.x) - reinterpret_cast<const char*>(&p));
   const B cta(p, cuda::shared_address(shared));
   const int warp = cuda::warp_index();
   constexpr int kWarps = B::kThreads / cuda::kWarpSize;

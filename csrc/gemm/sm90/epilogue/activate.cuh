@@ -5,6 +5,7 @@
 
 #include "cuda/convert.cuh"
 #include "cuda/wgmma.cuh"
+#include "gemm/epilogue/activation.h"
 #include "gemm/epilogue/output.h"
 
 namespace paddle_tune::gemm {
@@ -68,13 +69,14 @@ __device__ __forceinline__ void activate_pieces(const StagedTile& tile, int rows
 // two values at a time; with many, SwiGLU takes eight.
 template <int kChannels, int kThreads, bool kHasManyRows>
 __device__ __forceinline__ void activate(const StagedTile& tile, int rows, const Output& out,
-                                         int64_t out_row, int out_channel) {
-  if (kHasManyRows && out.activation.gate == Gate::kSilu) {
-    Activation silu = out.activation;
+                                         const Activation& activation, int64_t out_row,
+                                         int out_channel) {
+  if (kHasManyRows && activation.gate == Gate::kSilu) {
+    Activation silu = activation;
     silu.gate = Gate::kSilu;
     return activate_pieces<kChannels, kThreads, 8>(tile, rows, out, silu, out_row, out_channel);
   }
-  activate_pieces<kChannels, kThreads, 2>(tile, rows, out, out.activation, out_row, out_channel);
+  activate_pieces<kChannels, kThreads, 2>(tile, rows, out, activation, out_row, out_channel);
 }
 
 }  // namespace paddle_tune::gemm

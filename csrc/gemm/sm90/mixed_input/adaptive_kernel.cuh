@@ -42,11 +42,13 @@ struct AdaptiveCta : Cta {
   }
   __device__ uint32_t sources_known(int slot) const { return vectors_landed(kQueuedWork + slot); }
   __device__ uint32_t sources(int slot) const {
-    return shared + p.shared.sources + slot * 4 * S::kTokens;
+    return shared + p.fused.shared.sources + slot * 4 * S::kTokens;
   }
 
   __device__ bool sorts() const { return S::kSorts && p.sorts; }
-  __device__ Sort sort() const { return {p.choices, p.routing, shared + p.shared.ends}; }
+  __device__ Sort sort() const {
+    return {p.fused.choices, p.routing, shared + p.fused.shared.ends};
+  }
   // By the consumers and the scheduler.
   __device__ void meet_after_counting() const {
     cuda::named_barrier(kConsumerBarrier, (S::kConsumerWarps + 1) * cuda::kWarpSize);
@@ -66,7 +68,7 @@ __device__ __forceinline__ void find_sources(const AdaptiveCta<S>& cta, const Wo
       const bool is_real = row < work.tokens;
       cuda::store_shared_if(
           is_real, sources + 4 * row,
-          cuda::load_past_l1_if(is_real, cta.p.choices.sources + work.token + row));
+          cuda::load_past_l1_if(is_real, cta.p.fused.choices.sources + work.token + row));
     }
   }
   cuda::arrive(cta.sources_known(slot));

@@ -126,8 +126,6 @@ struct Consumer {
 template <class S>
 __device__ __forceinline__ void set_up(const Cta& cta, int warp, int gathering_warps = 0) {
   const Params& p = cta.p;
-  cuda::prefetch_parameter(p,
-                           reinterpret_cast<const char*>(&p.x) - reinterpret_cast<const char*>(&p));
   cuda::in_one_lane([&] {
     if (warp == S::kConsumerWarps) {
       cuda::prefetch_map(p.weight);

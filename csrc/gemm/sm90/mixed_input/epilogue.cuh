@@ -37,7 +37,7 @@ __device__ __forceinline__ OutputTile direct_tile(const Cta& cta, const Work& wo
             tokens,   work.channel};
   }
   char* const staging =
-      static_cast<char*>(__cvta_shared_to_generic(cta.shared + cta.p.shared.staging));
+      static_cast<char*>(__cvta_shared_to_generic(cta.shared + cta.p.fused.shared.staging));
   return {staging - first_own_token(cta) * 2 * S::kChannels,
           S::kChannels,
           cta.out_dtype<S>(),
@@ -51,14 +51,14 @@ __device__ __forceinline__ OutputTile direct_tile(const Cta& cta, const Work& wo
 template <class S>
 __device__ __forceinline__ void activate_tile(const Cta& cta, const Work& work, int tokens,
                                               bool is_in_boxes) {
-  const uint32_t staging = cta.shared + cta.p.shared.staging;
+  const uint32_t staging = cta.shared + cta.p.fused.shared.staging;
   const int first = first_own_token(cta),
             rows = min(tokens - first, cta.p.split_run * kChunkTokens);
   meet_consumers<S>();
   activate<S::kChannels, S::kConsumerWarps * cuda::kWarpSize, !S::kNarrow>(
       is_in_boxes ? StagedTile::in_boxes(staging, S::kTokens)
                   : StagedTile::in_rows(staging, S::kChannels),
-      rows, cta.p.output, work.token + first, work.channel / 2);
+      rows, cta.p.output, cta.p.fused.activation, work.token + first, work.channel / 2);
 }
 
 // Adds the parts of K that the cluster's warpgroups hold, of which this one's is `part`.

@@ -29,6 +29,15 @@ Choice for_float32(const Choice& choice, const Problem& problem) {
                     problem);
 }
 
+// Gathering spares a copy of each row, but costs a tile that is bound by its products about a sixth
+// of its speed: it loses multicast, and issue slots. So there it pays only where N is small.
+bool gains_by_gathering(const Choice& choice, const Problem& problem) {
+  constexpr int kMostChannelsAByte = 600;
+  const Tile& tile = choice.shape();
+  return tile.is_narrow() || (tile.can_sort() && problem.x_rows() <= kMostSortedChoices) ||
+         problem.n <= kMostChannelsAByte * size_of(problem.x_dtype);
+}
+
 class WgmmaFamily : public Family {
  public:
   std::string_view kernel() const override { return "wgmma"; }
@@ -80,7 +89,7 @@ class WgmmaFamily : public Family {
 Fusion wgmma_fusion(const Config& config, const Problem& problem, Fusion wanted,
                     const DeviceInfo& device) {
   const Choice choice = Choice::of(config, problem);
-  const Fusion chosen = chosen_fusion(config, {true, true});
+  const Fusion chosen = chosen_fusion(config, {true, gains_by_gathering(choice, problem)});
   Fusion fusion;
   const auto add = [&](bool Fusion::* step, bool is_possible) {
     fusion.*step = wanted.*step && is_possible;

@@ -26,8 +26,8 @@ class Gather {
       tokens_[i] = cuda::load_shared(sources + 4 * min(i * kStepRows + row, rows - 1));
     }
     const unsigned byte = k_stage * S::kStageK + piece * kPieceBytes;
-    from_ = cta.p.x_rows + byte;
-    bytes_left_ = cta.p.x_row_bytes - byte;
+    from_ = cta.p.fused.x + byte;
+    bytes_left_ = cta.p.fused.x_row_bytes - byte;
     to_ = row * cuda::kSwizzleBytes + (piece ^ row) * kPieceBytes;
   }
 
@@ -37,7 +37,7 @@ class Gather {
 #pragma unroll
     for (int i = 0; i < kSteps; ++i) {
       if (i > 0 && i % kStepsATest == 0 && i * kStepRows >= rows) break;
-      const char* const from = cuda::row_address(from_, tokens_[i], cta.p.x_row_bytes);
+      const char* const from = cuda::row_address(from_, tokens_[i], cta.p.fused.x_row_bytes);
 #pragma unroll
       for (int k = 0; k < S::kStageK; k += cuda::kSwizzleBytes) {
         cuda::copy_async_or_zeros(to[i % 2] + k * S::kTokens + i * kStepRows * cuda::kSwizzleBytes,

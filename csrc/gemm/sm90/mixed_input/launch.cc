@@ -90,9 +90,9 @@ void plan_adaptive_tiles(const Choice& choice, const Args& args, const DeviceInf
 
   p.gathers = args.fusion.gathers;
   p.sorts = args.fusion.sorts;
-  p.choices = args.choices;
-  p.x_rows = static_cast<const char*>(args.x);
-  p.x_row_bytes = problem.x_row_bytes();
+  p.fused.choices = args.choices;
+  p.fused.x = static_cast<const char*>(args.x);
+  p.fused.x_row_bytes = problem.x_row_bytes();
   for (int width = tile.tokens; width > 0 && !p.gathers;
        width = narrower_width(tile.widths(), width)) {
     p.x_by_width[covering_width(tile.widths(), width).index] = cuda::make_tensor_map(
@@ -111,7 +111,8 @@ void launch(const Choice& choice, const Args& args, const DeviceInfo& device, St
   const Instances& instances = instances_for(problem);
   const cuda::ClusterShape& cluster = choice.cluster;
   AdaptiveParams<kMostWidths> p = {};
-  const int stages = lay_out(choice, problem, device, p.shared);
+  const int stages = lay_out(choice, problem, device, p.shared, p.fused.shared);
+  p.fused.activation = args.activation;
   static_cast<KernelPlan&>(p) =
       choice.plan(tile.size(), args.routing(), choice.raster(problem, device),
                   choice.k_stages(problem), stages);

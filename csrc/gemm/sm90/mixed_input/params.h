@@ -3,6 +3,7 @@
 
 #include <cuda.h>
 
+#include "gemm/epilogue/activation.h"
 #include "gemm/epilogue/output.h"
 #include "gemm/fusion.h"
 #include "gemm/sm90/plan.h"
@@ -19,9 +20,6 @@ struct SharedLayout {
   int results;      // Staging boxes, or the split-K buffer; 0 if that reuses the stages.
   int vectors;      // The tile's channel scales, bias and token scales.
   int constants;    // The format's, or an operand of e4m3 ones if x is summed in the main loop.
-  int staging;      // For a gated store: the tile's gates and ups.
-  int sources;      // For gathered rows: each queued tile's tokens.
-  int ends;         // For a sort: each expert's.
   int barriers;
   int total;
 };
@@ -30,6 +28,22 @@ struct SharedLayout {
 // before the accumulator starts from zero. See mainloop/channel_scales.cuh.
 struct Promotion {
   int stages, runs;
+};
+
+// Byte offsets in shared memory.
+struct FusedLayout {
+  int staging;  // For a gated store: the tile's gates and ups.
+  int sources;  // For gathered rows: each queued tile's tokens.
+  int ends;     // For a sort: each expert's.
+};
+
+// What only a fused call reads.
+struct Fused {
+  FusedLayout shared;
+  Activation activation;
+  unsigned x_row_bytes;
+  const char* x;
+  ExpertChoices choices;
 };
 
 struct Params : KernelPlan {
@@ -46,9 +60,7 @@ struct Params : KernelPlan {
   bool has_zero_points, weights_are_unsigned;
   bool out_outgrows_l2;
   bool gathers, sorts;
-  const char* x_rows;  // For gathering.
-  unsigned x_row_bytes;
-  ExpertChoices choices;
+  Fused fused;  // Last: each 64 bytes that a call reads are a miss in the constant cache.
   CUtensorMap x, weight, scale, zero_points, group_sums, out;
 };
 

@@ -9,7 +9,7 @@ namespace paddle_tune::gemm::mixed_input {
 
 // Scales get room for float32, so that a config suits every dtype.
 int lay_out(const Choice& choice, const Problem& problem, const DeviceInfo& device,
-            SharedLayout& shared) {
+            SharedLayout& shared, FusedLayout& fused) {
   const Tile& tile = choice.shape();
   const bool scales_sums = problem.scales_group_sums();
   const bool sums_x = scales_sums && problem.zero_points && tile.is_narrow();
@@ -67,10 +67,10 @@ int lay_out(const Choice& choice, const Problem& problem, const DeviceInfo& devi
   shared.vectors = stages_end + result_bytes;
   shared.constants = shared.vectors + vector_bytes;
   const int staging = shared.constants + scales.constant_bytes;
-  shared.staging = has_boxes ? shared.results : stages_in_ring ? reused_bytes : staging;
-  shared.sources = staging + staging_bytes;
-  shared.ends = keeps_ends ? shared.sources + source_bytes : shared.staging;
-  shared.barriers = shared.sources + source_bytes + end_bytes;
+  fused.staging = has_boxes ? shared.results : stages_in_ring ? reused_bytes : staging;
+  fused.sources = staging + staging_bytes;
+  fused.ends = keeps_ends ? fused.sources + source_bytes : fused.staging;
+  shared.barriers = fused.sources + source_bytes + end_bytes;
   shared.total = stages_end + rest;
   return stages;
 }
@@ -78,8 +78,9 @@ int lay_out(const Choice& choice, const Problem& problem, const DeviceInfo& devi
 bool has_room(const Choice& choice, const Problem& problem, const DeviceInfo& device) {
   const Tile& tile = choice.shape();
   SharedLayout shared;
+  FusedLayout fused;
   // A consumer holds one stage while it waits for the next.
-  return lay_out(choice, problem, device, shared) >=
+  return lay_out(choice, problem, device, shared, fused) >=
          std::max(tile.adaptive ? 2 : 3, 2 * tile.warpgroups_k);
 }
 

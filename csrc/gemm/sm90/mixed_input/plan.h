@@ -55,7 +55,7 @@ std::string why_unusable(const Choice& choice, const Problem& problem, const Dev
 
 // Returns the number of stages, which is too small if the tile does not fit.
 int lay_out(const Choice& choice, const Problem& problem, const DeviceInfo& device,
-            SharedLayout& shared);
+            SharedLayout& shared, FusedLayout& fused);
 bool has_room(const Choice& choice, const Problem& problem, const DeviceInfo& device);
 
 // Whether a call sums x beforehand: see group_sums.h.

@@ -49,7 +49,6 @@ template <int kChoices, int kPieces, bool kIsPlain>
 __global__ void __launch_bounds__(kThreads) combine_kernel(const __grid_constant__ Params c) {
   __shared__ int rows[kLargestTopK], experts[kLargestTopK];
   __shared__ float weights[kLargestTopK];
-  cuda::prefetch_parameter(c);
   const int token = blockIdx.x / c.token_ctas, pieces = c.hidden / kPieceValues;
   const int first_piece = blockIdx.x % c.token_ctas * kPieces * kThreads + threadIdx.x;
   // These were written before the GEMM that may still be running began.

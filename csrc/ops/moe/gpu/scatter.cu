@@ -57,7 +57,6 @@ __global__ void __launch_bounds__(kSortThreads) sort_kernel(const __grid_constan
   const int choices = s.tokens * s.top_k,
             share = round_up(ceil_div(choices, kWarps), cuda::kWarpSize);
   const int begin = warp * share, end = min(choices, begin + share);
-  cuda::prefetch_parameter(s);
   cuda::wait_for_previous_kernel();
   cuda::let_next_kernel_start();
   int lower = 0, own = 0;
@@ -160,7 +159,6 @@ __global__ void __launch_bounds__(kMostRowThreads, 1)
     scatter_kernel(const __grid_constant__ Scatter s) {
   __shared__ int rows[kLargestTopK];
   if constexpr (!quantize_fp8::is_built_here(kOut)) __trap();
-  cuda::prefetch_parameter(s);
   cuda::wait_for_previous_kernel();
   cuda::let_next_kernel_start();
   if (blockIdx.x < s.tokens) {

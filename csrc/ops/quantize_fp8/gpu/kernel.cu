@@ -11,8 +11,7 @@ constexpr int kUsualThreads = 256;
 
 // Scale groups need no row, so this takes them as one long list.
 template <DType kDType>
-__global__ void __launch_bounds__(kUsualThreads) per_group(const __grid_constant__ Args args) {
-  cuda::prefetch_parameter(args);
+__global__ void __launch_bounds__(kUsualThreads) per_group(const Args args) {
   if constexpr (!is_built_here(DType::kFloat8E4M3)) __trap();
   const int64_t thread = int64_t{blockIdx.x} * kUsualThreads + threadIdx.x;
   const int64_t group = thread / kGroupLanes;
@@ -99,7 +98,6 @@ struct Row {
 __global__ void __launch_bounds__(kMostRowThreads, 1) any_gate(const __grid_constant__ Args args) {
   constexpr int kValues = 4;
   __shared__ float warp_largest[kMostRowThreads / cuda::kWarpSize];
-  cuda::prefetch_parameter(args);
   cuda::wait_for_previous_kernel();
   cuda::let_next_kernel_start();
   const int64_t row = blockIdx.x;
@@ -174,7 +172,6 @@ template <DType kDType, DType kOut, bool kSwiglu, int kKept>
 __global__ void __launch_bounds__(most_threads(kOut, kSwiglu), 1)
     per_row(const __grid_constant__ RowParams p) {
   if constexpr (!is_built_here(kOut)) __trap();
-  cuda::prefetch_parameter(p);
   const int64_t row = int64_t{blockIdx.x} * p.rows + threadIdx.x / p.threads;
   // A gate stands between two GEMMs, and is too short to hide the second one's start by itself.
   if constexpr (kSwiglu) cuda::let_next_kernel_start();
