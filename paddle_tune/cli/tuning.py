@@ -25,6 +25,7 @@ from paddle_tune.runtime.misses import read_misses
 from paddle_tune.store import config_file, files
 from paddle_tune.store.tuning_key import TuningKey
 from paddle_tune.tuning import plan, registry, selection
+from paddle_tune.tuning.blocks.plan import Block
 from paddle_tune.tuning.job import DEFAULT_TIMEOUT, Machine, Settings, Worker
 from paddle_tune.tuning.op import Op, Shape
 from paddle_tune.tuning.search import EXHAUSTIVE, FAST
@@ -182,6 +183,7 @@ def run_tune(
     command: str | None,
     dtype: str,
     choose: _Choose | None = None,
+    block: Block | None = None,
 ) -> Tuned | None:
     """Tunes the shapes, or the missed layers of one command's ops, or of any. None in a dry run."""
     deadline, buckets = deadline_in(args.budget), buckets_of(args)
@@ -207,7 +209,7 @@ def run_tune(
         keys = keys_on(workers[0].machine.is_cpu)
         _check_devices_run(keys, workers)
         session = Session(workers, settings, deadline, progress=True, notify=notice)
-        summary = session.tune(keys, output, force=args.force)
+        summary = session.tune(keys, output, force=args.force, block=block)
         return Tuned(summary, keys, list(dict.fromkeys(it.machine.name for it in workers)))
 
 

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import MISSING, dataclass, field, fields
@@ -63,6 +64,15 @@ class Winner(Record):
     peak_bytes_per_second: float = 0.0
     ranges: str = ""  # The whole entry, if it holds more than `config`.
     bucket_speedup: float = 0.0  # Over untuned calls, across the bucket: a geometric mean.
+    in_blocks: str = ""  # Each M whose config was chosen in a model's block, as "24 32".
+    # The latest of those blocks: its batch size, and its time with and without tuning.
+    tokens: int = 0
+    block_us: float = 0.0
+    block_untuned_us: float = 0.0
+
+    @property
+    def ms_in_blocks(self) -> list[int]:
+        return [int(m) for m in re.findall(r"[0-9]{1,9}", self.in_blocks)]
 
     @property
     def entry(self) -> str:

@@ -54,6 +54,16 @@ def ranges_of(entry: str, first_m: int, last_m: int) -> list[Range]:
     return ranges
 
 
+def with_range(entry: str, first_m: int, last_m: int, new: Range) -> list[Range]:
+    """The entry's ranges from `first_m` to `last_m`, with `new` laid over them."""
+    below, above = (first_m, new.first_m - 1), (new.last_m + 1, last_m)
+    ranges: list[Range] = []
+    for it in *ranges_of(entry, *below), new, *ranges_of(entry, *above):
+        is_same = ranges and ranges[-1].config == it.config
+        ranges.append(it._replace(first_m=ranges.pop().first_m) if is_same else it)
+    return ranges
+
+
 def ends_by_config(ranges: Sequence[Range]) -> dict[str, list[int]]:
     """The least and the greatest M that each config serves."""
     ends: dict[str, list[int]] = {}

@@ -34,14 +34,14 @@ class Arena:
         self._base = self._size = 0
         self._operands: dict[str, Operand] = {}
         self._offsets: dict[str, int] = {}
-        self._filled: set[tuple[str, int, Operand]] = set()
+        self._filled: set[tuple[str, int, int, Operand]] = set()
         self._columns: dict[tuple[object, ...], NDArray[Any]] = {}
 
-    def lay_out(self, operands: dict[str, Operand]) -> None:
+    def lay_out(self, operands: dict[str, Operand], most_copies: int = MOST_CALLS) -> None:
         """Replaces the last layout. Raises MemoryError if this one does not fit."""
         weight_bytes = sum(_stride(it) * it.read_share for it in operands.values() if it.is_weight)
         wanted = math.ceil(_L2_PASSES * self._l2_bytes / weight_bytes) if weight_bytes else 1
-        self.copies = min(max(wanted, 1), MOST_CALLS)
+        self.copies = min(max(wanted, 1), most_copies)
         self._operands, self._offsets, end = operands, {}, 0
         # Weights come first, where they stay valid when only M changes.
         for name in sorted(operands, key=lambda name: not operands[name].is_weight):
@@ -49,8 +49,10 @@ class Arena:
             end += self._extent(name) + (GUARD_BYTES if operands[name].contents is None else 0)
         if end > self._size:
             self._grow(end)
-        placed = {(name, self._offsets[name], operand) for name, operand in operands.items()}
-        for name, _, _ in placed - self._filled:
+        placed = {
+            (name, self._offsets[name], self._extent(name), operands[name]) for name in operands
+        }
+        for name, *_ in placed - self._filled:
             self._fill(name)
         self._filled = placed
 

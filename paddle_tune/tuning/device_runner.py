@@ -13,7 +13,7 @@ from paddle_tune.tuning.search import SHORTEST_US, Fault, Samples, back_and_fort
 from paddle_tune.tuning.workloads.protocol import Describe, Device, Launch
 
 # A refused or failed launch. If the device itself has failed, the next wait raises as well.
-_LAUNCH_ERRORS = (ValueError, TypeError, RuntimeError)
+LAUNCH_ERRORS = (ValueError, TypeError, RuntimeError)
 
 
 class DeviceRunner:
@@ -85,7 +85,7 @@ class DeviceRunner:
             self._starting(config)
             try:
                 self._launch(0)(config)
-            except _LAUNCH_ERRORS as error:
+            except LAUNCH_ERRORS as error:
                 self.faults[config] = Fault("error", str(error))
             self._bench.finish()
             if config in self.faults:
@@ -103,7 +103,7 @@ class DeviceRunner:
             if (config, calls) not in self._recordings:
                 self._recordings[config, calls] = self._record(config, calls)
             self._bench.replay(self._recordings[config, calls])
-        except _LAUNCH_ERRORS as error:
+        except LAUNCH_ERRORS as error:
             self.faults[config] = Fault("error", str(error))
         return config not in self.faults
 

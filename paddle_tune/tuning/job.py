@@ -7,8 +7,9 @@ from typing import NamedTuple, Protocol
 from paddle_tune import _core
 from paddle_tune.store.tuning_key import TuningKey
 from paddle_tune.tuning import registry
+from paddle_tune.tuning.blocks.plan import Batch
 from paddle_tune.tuning.rates import Slowdown
-from paddle_tune.tuning.search import FAST, Effort, Fault, Findings, Hints
+from paddle_tune.tuning.search import FAST, Effort, Fault, Findings, Hints, Samples
 from paddle_tune.tuning.workloads.protocol import Describe
 
 DEFAULT_TIMEOUT = 30.0
@@ -24,6 +25,22 @@ class Settings:
     describe: Describe = registry.describe  # Reaches the worker by name.
 
 
+class BlockTask(NamedTuple):
+    batch: Batch
+    entries: Mapping[TuningKey, str]  # What the file holds for its keys.
+
+
+class Pick(NamedTuple):
+    config: str
+    alone: Samples  # Its own times and the heuristic's, if it serves the bucket limit.
+
+
+class BlockFindings(NamedTuple):
+    picks: Mapping[TuningKey, Pick]  # Checked, and only where they differ from the entry.
+    us: float
+    untuned_us: float
+
+
 @dataclass(frozen=True)
 class Job:
     key: TuningKey
@@ -32,6 +49,7 @@ class Job:
     faults: Mapping[str, Fault] = field(default_factory=dict)  # Configs to leave out.
     only_check: str | None = None  # Check this entry's output instead of searching.
     one_at_a_time: bool = False
+    block: BlockTask | None = None  # Search this instead. The key is one of its keys.
 
 
 class Machine(NamedTuple):
@@ -65,6 +83,7 @@ class Outcome:
     bytes: float = 0
     notice: str | None = None
     slowdown: Slowdown | None = None  # If the card's rates were measured.
+    block: BlockFindings | None = None
 
 
 class Heartbeat(NamedTuple):

@@ -27,6 +27,10 @@ _ENVIRONMENT = {
     # Reuse freed arrays: fresh pages would be more than half of an output check's time.
     "MALLOC_MMAP_THRESHOLD_": str(2**25),
     "MALLOC_TRIM_THRESHOLD_": str(2**28),
+    # Blocks put the configs that they try in the worker's table, so a server's settings stay out.
+    **dict.fromkeys(
+        ("FLAGS_fastdeploy_op_configs", "PADDLE_TUNE_STRICT", "PADDLE_TUNE_MISSES"), ""
+    ),
 }
 
 

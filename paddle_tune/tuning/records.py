@@ -30,11 +30,11 @@ def records_of(outcome: Outcome) -> Iterator[log.Record]:
             yield log.Timing(
                 **common,
                 config=config,
-                us=_brief(median(times)),
+                us=brief(median(times)),
                 runs=len(times),
                 stage=stage,
                 m=m,
-                predicted_us=_brief(predictions.get(config, 0)),
+                predicted_us=brief(predictions.get(config, 0)),
             )
     failures = found.faults | ({"": outcome.failure} if outcome.failure else {})
     for config, (kind, message) in failures.items():
@@ -43,15 +43,15 @@ def records_of(outcome: Outcome) -> Iterator[log.Record]:
         yield log.Winner(
             **common,
             config=found.winner,
-            us=_brief(found.us(found.winner)),
+            us=brief(found.us(found.winner)),
             untuned_config=found.heuristic,
-            untuned_us=_brief(found.us(found.heuristic)),
+            untuned_us=brief(found.us(found.heuristic)),
             flops=outcome.flops,
             bytes=outcome.bytes,
             peak_flops_per_second=_peak_flops(machine.info, outcome.key.op),
             peak_bytes_per_second=machine.info["memory_bytes_per_second"],
             ranges=text_of(found.ranges) if len(found.ranges) > 1 else "",
-            bucket_speedup=_brief(found.bucket_speedup),
+            bucket_speedup=brief(found.bucket_speedup),
         )
 
 
@@ -68,5 +68,5 @@ def _peak_flops(info: "_core.DeviceInfo", name: str) -> float:
     return per_clock * info["tensor_rate"] * info["processors"] * info["clock_hz"]
 
 
-def _brief(us: float) -> float:
+def brief(us: float) -> float:
     return float(f"{us:.5g}")

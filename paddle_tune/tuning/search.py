@@ -8,11 +8,12 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import median, pstdev
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
 from paddle_tune.store.ranges import Range, text_of
 
 Samples = dict[str, list[float]]  # For each config, its microseconds a call in each round.
+_Timed = TypeVar("_Timed")
 
 MOST_CALLS = 48  # In one recording.
 LONG_CALL_US = 200.0  # From here on, the gap before a recording no longer matters.
@@ -61,14 +62,18 @@ class Effort:
     contenders: int = 10  # The most that are timed at one such M.
     widens_screen: bool = False  # Past its time, if the timings belie the predictions.
     is_brief_on_cpu: bool = True
+    block_us: float = (
+        0  # The time for a model's block at each batch size. With 0 it takes the least.
+    )
 
     def on_cpu(self) -> "Effort":
         """A CPU's times have no steps, and scatter too much to judge the predictions by."""
-        return replace(self, between_us=0, widens_screen=False) if self.is_brief_on_cpu else self
+        brief = replace(self, between_us=0, widens_screen=False, block_us=0)
+        return brief if self.is_brief_on_cpu else self
 
 
-FAST = Effort(14_000, 1, 25, 4_000, 2, between_us=90_000, widens_screen=True)
-EXHAUSTIVE = Effort(math.inf, 3, 200, 20_000, 5, between_us=1_000_000, contenders=32)
+FAST = Effort(14_000, 1, 25, 4_000, 2, between_us=90_000, widens_screen=True, block_us=500_000)
+EXHAUSTIVE = Effort(math.inf, 3, 200, 20_000, 5, between_us=1_000_000, contenders=32, block_us=5e6)
 SURVEY = Effort(math.inf, 2, 150, 0, 0, checks_output=False)
 
 
@@ -219,22 +224,28 @@ def _final(runner: Runner, screened: Samples, effort: Effort, samples: Samples) 
     challenger = _ranked(standing)[0]
     if runner.heuristic not in standing:
         return challenger
-    gains = _gains(standing, runner.heuristic, challenger)
+    gains = gains_of(standing, runner.heuristic, challenger)
     if median(gains) > NOISE and min(gains) <= 1:  # Ahead, but not in every round: look again.
         standing = run([challenger])
         if not {challenger, runner.heuristic} <= standing.keys():
             return None
-        gains = _gains(standing, runner.heuristic, challenger)
-    clearly_ahead = median(gains) > NOISE and gains[len(gains) // 4] > 1
-    return challenger if clearly_ahead else runner.heuristic
+        gains = gains_of(standing, runner.heuristic, challenger)
+    return challenger if is_clearly_ahead(gains, NOISE) else runner.heuristic
 
 
-def _gains(samples: Samples, holder: str, challenger: str) -> list[float]:
+def is_clearly_ahead(gains: Sequence[float], margin: float) -> bool:
+    """By more than the margin, and in three rounds of four."""
+    return median(gains) > margin and gains[len(gains) // 4] > 1
+
+
+def gains_of(
+    samples: Mapping[_Timed, list[float]], holder: _Timed, challenger: _Timed
+) -> list[float]:
     """Ratios within each round, which cancel a drifting clock; smallest first."""
     return sorted(old / new for old, new in zip(samples[holder], samples[challenger], strict=True))
 
 
-def back_and_forth(configs: Sequence[str], rounds: int) -> list[Sequence[str]]:
+def back_and_forth(configs: Sequence[_Timed], rounds: int) -> list[Sequence[_Timed]]:
     """The order of each round, so that a sagging clock favours nobody."""
     return [configs[::-1] if index % 2 else configs for index in range(rounds)]
 

@@ -13,6 +13,7 @@ from paddle_tune.models import Layer, Model
 from paddle_tune.models.fields import Fields
 from paddle_tune.models.variants import checkpoint_of, rank_layers
 from paddle_tune.tuning import registry
+from paddle_tune.tuning.blocks.plan import Block
 from paddle_tune.tuning.op import Call, Op, Shape
 from paddle_tune.tuning.workloads.gemm import GemmOp
 from paddle_tune.weights import Format
@@ -112,6 +113,11 @@ class Serving:
         sorted_rows = "contiguous" if op.format == "fp8_block" else "offsets"
         return op.layout == sorted_rows or (op.layout == "masked" and self.ep > 1)
 
+    def runs_in_block(self, op: Op) -> bool:
+        """With expert parallelism, FastDeploy's experts get the rows of every rank's batch."""
+        exchanges_rows = self.is_fastdeploy and self.ep > 1
+        return op.layout == "dense" or (op.layout == "offsets" and not exchanges_rows)
+
 
 def check_unmixed(names_serving: bool, of_fp8int4: Mapping[str, object]) -> None:
     if names_serving and (clash := next((name for name, it in of_fp8int4.items() if it), None)):
@@ -125,6 +131,7 @@ class Plan(NamedTuple):
     calls: list[Call]  # Each shape once.
     notes: list[str]  # What was assumed or left out.
     layers: list[Layer]  # Unfused, if that form is among those planned.
+    block: Block  # Fused, if that form is among those planned.
 
     @property
     def shapes(self) -> list[Shape]:
@@ -142,6 +149,7 @@ def plan_serving(model: Model, serving: Serving, checkpoint: "Checkpoint | None"
     notes: list[str] = []
     skipped: list[str] = []
     calls: dict[Shape, Call] = {}
+    in_block: dict[str, Shape] = {}
     override = serving.weights.variant() if serving.weights else None
     if override is None:  # With one, settings that cannot be read are no error.
         checkpoint = checkpoint or checkpoint_of(model)
@@ -169,11 +177,17 @@ def plan_serving(model: Model, serving: Serving, checkpoint: "Checkpoint | None"
                     skipped.append(f"layer {layer.name}: {reason}")
                 else:
                     calls.setdefault(shape, Call(layer.name, shape))
+                    if unfused == serving.fusings()[0] and serving.runs_in_block(op):
+                        in_block = dict.fromkeys(layer.name.split("+"), shape) | in_block
     if not calls:
         reason = skipped[0] if skipped else "none is quantised, or has these row layouts"
         raise InputError(f"the model has no layer to tune: {reason}")
     notes += [f"skipping a layer: {reason}" for reason in skipped]
-    return Plan(list(calls.values()), list(dict.fromkeys(notes)), layers)
+    weights = (model.unfused() if serving.unfused else model).weights
+    in_block = {it.name: in_block[it.name] for it in weights if it.name in in_block}
+    server = "fastdeploy" if serving.is_fastdeploy else serving.server
+    block = Block.of(in_block, server, model.experts_per_token, serving.ep)
+    return Plan(list(calls.values()), list(dict.fromkeys(notes)), layers, block)
 
 
 def _weights_of(layer: Layer, model: Model, serving: Serving, notes: list[str]) -> list[Weights]:

@@ -3,24 +3,28 @@
 import math
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from paddle_tune import _core
 from paddle_tune.errors import InputError, excerpt
 from paddle_tune.store import config_file, files, log, signals
-from paddle_tune.store.config_file import Output
+from paddle_tune.store.config_file import Entry, Output
 from paddle_tune.store.files import StrPath
 from paddle_tune.store.tuning_key import TuningKey
-from paddle_tune.tuning.job import Machine, Outcome, Settings, Worker
+from paddle_tune.tuning.blocks.plan import Block
+from paddle_tune.tuning.blocks.stage import BlockSchedule
+from paddle_tune.tuning.job import Machine, Outcome, Settings, Worker, WorkerLostError
 from paddle_tune.tuning.local_worker import LocalWorker
 from paddle_tune.tuning.plan import stand_ins
 from paddle_tune.tuning.records import facts_of, records_of
-from paddle_tune.tuning.schedule import Schedule
+from paddle_tune.tuning.schedule import KeySchedule, Schedule
 from paddle_tune.tuning.search import Fault
 
 Notify = Callable[[str], None]
+_Task = TypeVar("_Task")
 
 
 @dataclass
@@ -30,6 +34,11 @@ class Summary:
     failed_configs: int = 0
     already_tuned: int = 0
     unfinished: int = 0  # Keys that the budget did not reach.
+    # Batch sizes at which a model's block was tuned, failed, or was not reached. In the last two
+    # cases its keys keep the configs that won alone.
+    blocks: int = 0
+    failed_blocks: int = 0
+    unfinished_blocks: int = 0
 
 
 def print_notice(message: str) -> None:
@@ -87,9 +96,17 @@ class Session:
     notify: Notify = print_notice
 
     def tune(
-        self, keys: Iterable[TuningKey], output: Output | StrPath, *, force: bool = False
+        self,
+        keys: Iterable[TuningKey],
+        output: Output | StrPath,
+        *,
+        force: bool = False,
+        block: Block | None = None,
     ) -> Summary:
-        """Tunes each key once for each device model, and saves the winners as they come."""
+        """Tunes each key once for each device model, and saves the winners as they come.
+
+        With a `block`, it then chooses again among the configs of those keys that the block calls.
+        """
         if not isinstance(output, Output):
             output = Output(output)
         keys = most_valuable_first(set(keys))
@@ -105,6 +122,15 @@ class Session:
             with signals.as_interrupts(), closing(output):
                 summary = self._measure(left, log.prepare_for(output.name), output)
         summary.already_tuned = sum(len(keys) - len(each) for each in left.values())
+        if block:
+            schedule = BlockSchedule(block, keys, output.name, machines.values(), self.settings)
+            if schedule.left:
+                try:
+                    self._choose_in_blocks(schedule, output, summary)
+                except WorkerLostError as error:  # The file is complete without this stage.
+                    self.notify(f"the blocks keep the configs that won alone: {error}")
+                summary.unfinished_blocks = schedule.left
+                summary.failed_blocks += schedule.abandoned
         return summary
 
     def collect(self, keys: Iterable[TuningKey], log_path: StrPath) -> Summary:
@@ -119,23 +145,10 @@ class Session:
         log_path: StrPath,
         writer: Output | None = None,
     ) -> Summary:
-        from tqdm import tqdm  # Workers import this package too, and should start quickly.
-
-        summary, schedule = Summary(), Schedule(keys, self.settings)
-        total = sum(map(len, keys.values()))
+        summary, schedule = Summary(), KeySchedule(keys, self.settings)
         described: set[str] = set()
-
-        hidden = not (self.progress and sys.stderr)
-
-        def notify(message: str) -> None:
-            with tqdm.external_write_mode(sys.stderr):
-                self.notify(message)
-
-        with (
-            tqdm(total=total, unit="key", disable=hidden, mininterval=0.5) as bar,
-            closing(schedule.run(self.workers, self.deadline, notify)) as outcomes,
-        ):
-            for outcome in outcomes:
+        with closing(self._run(schedule, "key")) as outcomes:
+            for _, outcome, notify in outcomes:
                 name, records = outcome.machine.name, list(records_of(outcome))
                 # The log comes first: a rerun would not bring back the timings of a saved key.
                 log.append(log_path, records, None if name in described else facts_of(outcome))
@@ -144,9 +157,46 @@ class Session:
                     writer.add(outcome.key.text, name, entry)
                 summary.results += [each for each in records if isinstance(each, log.Winner)]
                 _note_trouble(outcome, summary, notify)
-                bar.update()
-        summary.unfinished = sum(map(len, schedule.queues.values()))
+        summary.unfinished = schedule.left
         return summary
+
+    def _choose_in_blocks(self, schedule: BlockSchedule, output: Output, summary: Summary) -> None:
+        with signals.as_interrupts(), closing(self._run(schedule, "block")) as outcomes:
+            for batch, outcome, notify in outcomes:
+                records = list(schedule.records_of(batch, outcome))
+                winners = [it for it in records if isinstance(it, log.Winner)]
+                log.append(log.path_for(output.name), records)
+                if outcome.block and outcome.block.picks:
+                    output.save(Entry(it.key, it.device, it.entry) for it in winners)
+                summary.failed_configs += len(records) - len(winners)
+                if outcome.failure:
+                    summary.failed_blocks += 1
+                    notify(
+                        f"the block of {batch.tokens} tokens keeps the configs that won alone: "
+                        + outcome.failure.message
+                    )
+                else:
+                    summary.blocks += 1
+
+    def _run(
+        self, schedule: Schedule[_Task], unit: str
+    ) -> Generator[tuple[_Task, Outcome, Notify], None, None]:
+        """Each outcome comes with a way to speak that spares the progress bar."""
+        from tqdm import tqdm  # Workers import this package too, and should start quickly.
+
+        hidden = not (self.progress and sys.stderr)
+
+        def notify(message: str) -> None:
+            with tqdm.external_write_mode(sys.stderr):
+                self.notify(message)
+
+        with (
+            tqdm(total=schedule.left, unit=unit, disable=hidden, mininterval=0.5) as bar,
+            closing(schedule.run(self.workers, self.deadline, notify)) as outcomes,
+        ):
+            for task, outcome in outcomes:
+                yield task, outcome, notify
+                bar.update()
 
 
 def _note_trouble(outcome: Outcome, summary: Summary, notify: Notify) -> None:

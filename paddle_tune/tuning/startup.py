@@ -19,6 +19,7 @@ from paddle_tune.store import config_file, files
 from paddle_tune.store.config_file import Output
 from paddle_tune.store.files import StrPath
 from paddle_tune.tuning import plan, serving
+from paddle_tune.tuning.blocks.stage import BlockSchedule
 from paddle_tune.tuning.job import Machine, Settings
 from paddle_tune.tuning.selection import Weights, commands_for, plan_model
 from paddle_tune.tuning.session import (
@@ -72,7 +73,7 @@ def ensure_tuned(
     if m is not None and min(m, default=0) < 1:
         raise InputError(f"m is {list(m)}; give row counts from 1 up, or None for the ladder")
     deadline = deadline_in(budget)
-    loaded, checkpoint = load_model(model), None
+    loaded, checkpoint, block = load_model(model), None, None
     is_served = any((server, input_format, quantization, weight_format))
     of_fp8int4 = {"op": op, "fast_accum": fast_accum, "mxfp4": mxfp4, "rounded": rounded}
     serving.check_unmixed(is_served, of_fp8int4)
@@ -85,7 +86,7 @@ def ensure_tuned(
         served = serving.plan_serving(
             loaded, serving.Serving(tp, ep, *formats, experts, unfused, layouts), checkpoint
         )
-        shapes, notes = served.shapes, served.notes
+        shapes, notes, block = served.shapes, served.notes, served.block
     else:
         flags = groupsize, zero_points, fast_accum, mxfp4, rounded
         weights = Weights() if op == "grouped" else Weights(*flags)
@@ -103,7 +104,7 @@ def ensure_tuned(
     named = os.environ.get(CONFIGS_VARIABLE, "") if output is None else ""
     named = "" if named == "tune" else named
     file = Output((named or config_file.DEFAULT_PATH) if output is None else output, deadline)
-    left = untuned(keys, file, machine)
+    wanted, left = keys, untuned(keys, file, machine)
     if left and named and os.path.exists(named):
         try:
             config_file.check_output(named)
@@ -112,19 +113,20 @@ def ensure_tuned(
                 f"{named} is read-only, so what it lacks goes in {config_file.DEFAULT_PATH}"
             )
             file = Output(config_file.DEFAULT_PATH, deadline)
-            left = untuned(left, file, machine)
+            wanted, left = left, untuned(left, file, machine)
 
-    summary = Summary()
-    if left:
+    summary = Summary(already_tuned=len(wanted))
+    if left or (block and BlockSchedule(block, wanted, file.name, [machine], Settings()).left):
         with _turn(file.name, machine, deadline), local_workers([ordinal]) as workers:
             file.refresh()  # Another rank may have had its turn.
             try:
-                summary = Session(workers, Settings(), deadline, progress).tune(left, file)
+                session = Session(workers, Settings(), deadline, progress)
+                summary = session.tune(wanted, file, block=block)
             except TimeoutError as error:  # No reason to stop a server.
                 print_notice(f"cannot save in {file.name}: {error}")
                 summary.unfinished = len(untuned(left, file, machine))
-                summary.already_tuned = len(left) - summary.unfinished
-    summary.already_tuned += len(keys) - len(left)
+                summary.already_tuned = len(wanted) - summary.unfinished
+    summary.already_tuned += len(keys) - len(wanted)
     if os.path.exists(file.path):
         runtime.load(file.path)
     return summary

@@ -39,10 +39,14 @@ def conclude(summary: Summary, output: StrPath) -> bool:
 
 def summarize(summary: Summary, output: StrPath) -> bool:
     parts = [f"tuned {counted(len(summary.results), 'key')} into {output}"]
+    if summary.blocks:
+        parts.append(f"tuned a whole block at {counted(summary.blocks, 'batch size')}")
     if summary.already_tuned:
         parts.append(f"{summary.already_tuned} already tuned (--force tunes them again)")
     if summary.unfinished:
         parts.append(f"{summary.unfinished} left when the budget ran out (a rerun goes on)")
+    if left := summary.unfinished_blocks + summary.failed_blocks:
+        parts.append(f"the block is left at {counted(left, 'batch size')} (a rerun goes on)")
     if summary.failed:
         parts.append(f"skipped {counted(len(summary.failed), 'key')}")
     if summary.failed_configs:

@@ -10,9 +10,10 @@ from paddle_tune.store.ranges import ends_by_config, ranges_of
 from paddle_tune.tuning import rates, registry
 from paddle_tune.tuning.arena import Arena
 from paddle_tune.tuning.between import search_bucket
+from paddle_tune.tuning.blocks.worker import BlockWorker
 from paddle_tune.tuning.device_runner import DeviceRunner
 from paddle_tune.tuning.job import Heartbeat, Job, Machine, Outcome
-from paddle_tune.tuning.search import Fault, Findings
+from paddle_tune.tuning.search import Effort, Fault, Findings
 
 _HEARTBEAT_SECONDS = 0.1
 # The slowest that a sound round of candidates gets through a key's flops.
@@ -51,7 +52,7 @@ def _follow(parent: int) -> None:
 
 def _measure_rates(job: Job, arena: Arena) -> rates.Slowdown | None:
     """Not in the attempt after a crash, which must be able to blame one of the job's configs."""
-    if arena.device == _core.CPU or job.only_check is not None or job.one_at_a_time:
+    if arena.device == _core.CPU or job.only_check is not None or job.block or job.one_at_a_time:
         return None
     return rates.measure(lambda key: DeviceRunner(arena, registry.describe, key, "bfloat16"))
 
@@ -68,6 +69,12 @@ def _run(job: Job, arena: Arena, outcome: Outcome, tuner: Connection) -> Outcome
             tuner.send(Heartbeat(seconds, config if job.one_at_a_time else None))
 
     try:
+        if job.block:
+            worker = BlockWorker(job, job.block, arena, starting)
+            outcome.flops, outcome.bytes = worker.flops, worker.bytes
+            outcome.findings.faults = worker.faults
+            outcome.block = worker.find(_effort(job, outcome.machine))
+            return outcome
         runner = DeviceRunner(
             arena,
             job.settings.describe,
@@ -93,10 +100,13 @@ def _run(job: Job, arena: Arena, outcome: Outcome, tuner: Connection) -> Outcome
     return outcome
 
 
+def _effort(job: Job, machine: Machine) -> Effort:
+    return job.settings.effort.on_cpu() if machine.is_cpu else job.settings.effort
+
+
 def _find(job: Job, runner: DeviceRunner, machine: Machine) -> Findings:
     if job.only_check is None:
-        effort = job.settings.effort
-        return search_bucket(runner, effort.on_cpu() if machine.is_cpu else effort, job.hints)
+        return search_bucket(runner, _effort(job, machine), job.hints)
     ends = ends_by_config(ranges_of(job.only_check, runner.first_m, job.key.m))
     right = all(it not in runner.faults and runner.check(it, ms) for it, ms in ends.items())
     return Findings(faults=runner.faults, winner=job.only_check if right else None)

@@ -1,7 +1,8 @@
 """Tune every call that a served model makes, verify the file, and show how to turn it on.
 
 Each layer is tuned in the checkpoint's own format and activation type. Without --for, the file
-serves vLLM, FastDeploy and transformers alike. A rerun does only what is left.
+serves vLLM, FastDeploy and transformers alike. For small batches, and a server's graph sizes, the
+configs are then chosen by the time of a whole block. A rerun does only what is left.
 In place of a model, it also takes layer sizes or a list of misses.
 """
 
@@ -28,10 +29,9 @@ from paddle_tune.runtime.state import CONFIGS_VARIABLE
 from paddle_tune.store import log
 from paddle_tune.store.results import read_results
 from paddle_tune.tuning import tables
+from paddle_tune.tuning.blocks.plan import LARGEST_DECODE_M, Block
 from paddle_tune.tuning.op import Call, Shape
 from paddle_tune.tuning.serving import Serving, Weights, plan_serving
-
-_LARGEST_DECODE_M = 128
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -61,20 +61,23 @@ def run(args: argparse.Namespace) -> int:
         raise InputError("--for and --quantization say how a model is served; give MODEL")
     serving, dtype = serving_of(args), args.dtype
     if args.model is None:
-        calls, layers = _calls_of_sizes(args, serving), list[Layer]()
+        calls, layers, block = _calls_of_sizes(args, serving), list[Layer](), None
     else:
         model = load_model(args.model)
-        calls, notes, layers = plan_serving(model, serving)
+        calls, notes, layers, block = plan_serving(model, serving)
         dtype = dtype or (model.dtype if model.dtype == "float16" else None)
         notice_some(notes)
 
-    done = tuning.run_tune(args, [call.shape for call in calls], None, dtype or "bfloat16")
+    shapes = [call.shape for call in calls]
+    done = tuning.run_tune(args, shapes, None, dtype or "bfloat16", block=block)
     if done is None:
         return DONE
     if not tables.summarize(done.summary, args.output):
         return FAILED
     if not os.path.exists(args.output):  # There was nothing to tune, or no time.
         return DONE
+    if block:
+        _print_block_gains(args.output, done, block)
     _print_gains(args.output, done, calls)
     wanted = Requirement(layers, None, buckets_of(args), planned=calls, is_exact=True)
     if done.summary.unfinished:
@@ -106,18 +109,34 @@ def _print_gains(path: str, done: tuning.Tuned, calls: Sequence[Call]) -> None:
         if key in keys and device in done.devices and winner and winner.untuned_us:
             by_shape.setdefault(Shape(key.op, key.n, key.k), []).append(winner)
     if by_shape:
-        header = "layer", "op", "N", "K", "keys", f"M <= {_LARGEST_DECODE_M}", "every M", "at most"
+        header = "layer", "op", "N", "K", "keys", f"M <= {LARGEST_DECODE_M}", "every M", "at most"
         rows = [[layers.get(it, "-"), *it, len(own), *_gains(own)] for it, own in by_shape.items()]
         print_table(header, rows)
         *_, mean, most = _gains([winner for own in by_shape.values() for winner in own])
         print(f"speed-up over untuned: {mean} in the geometric mean, and at most {most}")
 
 
+def _print_block_gains(path: str, done: tuning.Tuned, block: Block) -> None:
+    keys = set(done.keys)
+    timed = {(it.tokens, span.key) for it in block.batches(keys) for span in it.spans.values()}
+    gains = {
+        (it.device, it.tokens): it.block_untuned_us / it.block_us
+        for it in log.Reader(log.path_for(path), missing_ok=True)
+        if isinstance(it, log.Winner) and it.block_us and it.block_untuned_us
+        if (it.tokens, it.key) in timed and it.device in done.devices
+    }
+    if gains:
+        sizes = counted(len({tokens for _, tokens in gains}), "batch size")
+        print(
+            f"a whole block's speed-up over untuned, at {sizes}: "
+            f"{geometric_mean(gains.values()):.2f}x in the geometric mean, "
+            f"and at most {max(gains.values()):.2f}x"
+        )
+
+
 def _gains(winners: Sequence[log.Winner]) -> list[str]:
     gains = [it.bucket_speedup or it.untuned_us / it.us for it in winners]
-    decode = [
-        gain for gain, it in zip(gains, winners, strict=True) if it.key.m <= _LARGEST_DECODE_M
-    ]
+    decode = [gain for gain, it in zip(gains, winners, strict=True) if it.key.m <= LARGEST_DECODE_M]
     means = [f"{geometric_mean(some):.2f}x" if some else "-" for some in (decode, gains)]
     return [*means, f"{max(gains):.2f}x"]
 

@@ -106,7 +106,7 @@ def run(args: argparse.Namespace) -> int:
 def _requirement(args: argparse.Namespace, buckets: list[int] | None) -> Requirement:
     model = find_model(args.model, args.tp or 1, args.ep or 1)
     if names_serving(args):
-        calls, _, layers = plan_serving(model, serving_of(args))
+        calls, _, layers, _ = plan_serving(model, serving_of(args))
         return Requirement(layers, None, buckets, planned=calls, is_exact=True)
     override, calls = weights_of(args).override(), []
     layers = layers_of(args, model, override)

@@ -151,12 +151,13 @@ class Gemm(CoreWorkload):
 
     @property
     def bytes(self) -> float:
-        expert_bytes = sum(part.size for part in self._parts.values()) / self._op.experts
+        expert_bytes = sum(part.size for part in self.parts.values()) / self._op.experts
         row_bytes = self.key.k * STORAGE[self._x_dtype].itemsize + 2 * self.key.n
         return self._rows.busy_experts * expert_bytes + self._rows.real_rows * row_bytes
 
     @cached_property
-    def _parts(self) -> dict[str, Operand]:
+    def parts(self) -> dict[str, Operand]:
+        """The weight's tensors."""
         op, shape = self._op, (self.key.k, self.key.n)
         parts = _core.PACKINGS[op.packing].parts(shape, op.groupsize, op.zero_points)
         return {
@@ -173,7 +174,7 @@ class Gemm(CoreWorkload):
 
     def operands(self) -> dict[str, Operand]:
         rows, n, k = self._rows.shape, self.key.n, self.key.k
-        operands = self._parts | {
+        operands = self.parts | {
             "x": Operand(self._x_dtype, (*rows, k), (-1.0, 1.0)),
             OUT: Operand(self._dtype, (*rows, n), None),
         }

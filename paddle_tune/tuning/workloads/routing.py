@@ -190,6 +190,20 @@ def _route(rows: int, shares: NDArray[np.float64], chance: np.random.Generator) 
     tokens = -(-rows // top_k)
     if tokens * experts > _MOST_SCORES:
         return chance.multinomial(rows, shares / shares.sum())
-    scores = chance.exponential(size=(tokens, experts)) / shares  # The least top_k are chosen.
-    choices = np.argpartition(scores, top_k - 1, axis=1)[:, :top_k]
-    return np.bincount(choices.ravel()[:rows], minlength=experts)
+    return np.bincount(_choose(tokens, top_k, shares, chance).ravel()[:rows], minlength=experts)
+
+
+def routed_ids(tokens: int, top_k: int, experts: int, ranks: int) -> NDArray[np.int32]:
+    """Each token's experts as [routing, token, choice], with -1 for those on other ranks."""
+    chance, total = np.random.default_rng(experts), experts * ranks
+    ids = np.array(
+        [_choose(tokens, top_k, chance.gamma(it, size=total), chance) for it in _EVENNESS], np.int32
+    )
+    return np.where(ids < experts, ids, np.int32(-1))
+
+
+def _choose(
+    tokens: int, top_k: int, shares: NDArray[np.float64], chance: np.random.Generator
+) -> Indices:
+    scores = chance.exponential(size=(tokens, len(shares))) / shares  # The least top_k are chosen.
+    return np.argpartition(scores, top_k - 1, axis=1)[:, :top_k]
