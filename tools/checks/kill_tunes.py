@@ -2,7 +2,8 @@
 
 The file must be valid, no saved winner may be lost, and a rerun must tune only the rest. Every
 second tune adds to a file that is too large to be rewritten at each winner. The tunes
-take turns: int4 and fp8 MoE models, whose entries have ranges of M, and sizes in each 4-bit format.
+take turns: int4 and fp8 MoE models, whose entries have ranges of M, a served model, whose blocks
+change saved entries, and sizes in each 4-bit format.
 """
 
 import argparse
@@ -62,6 +63,11 @@ KINDS = {
         "grouped --m 32 64 --layout dense offsets masked",
         with_experts("fp8_gemm", "fp8_grouped_offsets", "fp8_grouped_masked"),
         {"quant_method": "fp8", "weight_block_size": [128, 128]},
+    ),
+    "served model": Kind(
+        "tune --for vllm --m 32 64",
+        with_experts("int4_16bit.g32.zeros", "int4_16bit_grouped.g32.zeros"),
+        {"quant_method": "awq", "group_size": 32},
     ),
     "int4": Kind(f"fp8int4 {SIZES}", with_experts(OP, "fp8int4_grouped", "fp8int4_grouped_masked")),
     "rounded": Kind(
@@ -124,14 +130,19 @@ class Tune:
         expect(self.others.items() <= contents.values.items(), "an earlier entry is lost")
         return {key: config for key, device, config in contents.rows if device == DEVICE}
 
-    def logged(self) -> list[tuple[str, str]]:
-        records = log.Reader(self.log)
-        return [(it.key.text, it.entry) for it in records if isinstance(it, log.Winner)]
+    def logged(self) -> list[log.Winner]:
+        return [it for it in log.Reader(self.log) if isinstance(it, log.Winner)]
+
+    def decided(self) -> dict[str, set[int]]:
+        """For each saved entry, the M that blocks have chosen."""
+        saved = self.in_file()
+        own = (it for it in self.logged() if saved.get(it.key.text) == it.entry)
+        return {it.key.text: set(it.ms_in_blocks) for it in own}
 
 
 @cache
-def undisturbed(folder: str, name: str, large: bool) -> tuple[set[str], float]:
-    """The keys that a whole tune saves, and the seconds from its first write to its last."""
+def undisturbed(folder: str, name: str, large: bool) -> tuple[dict[str, set[int]], float]:
+    """What `decided` gives after a whole tune, and the seconds from its first write to its last."""
     tune = Tune(folder, KINDS[name], large)
     process = tune.start()
     tune.await_first_write(process)
@@ -142,7 +153,7 @@ def undisturbed(folder: str, name: str, large: bool) -> tuple[set[str], float]:
     expect(ops == tune.kind.ops, f"the {name} tune saved {sorted(ops)}")
     if tune.kind.quantization:
         expect(any(map(ranges.has_ranges, saved.values())), f"the {name} tune saved no ranges")
-    return set(saved), max(tune.output.stat().st_mtime - start, 0)
+    return tune.decided(), max(tune.output.stat().st_mtime - start, 0)
 
 
 def kill_after(tune: Tune, seconds: float) -> bool:
@@ -160,23 +171,35 @@ def kill_after(tune: Tune, seconds: float) -> bool:
     return process.returncode == -signal.SIGKILL
 
 
-def check_and_rerun(tune: Tune, keys: set[str]) -> list[str]:
+def entries_of(winners: list[log.Winner]) -> dict[str, str]:
+    return {it.key.text: it.entry for it in winners}
+
+
+def check_and_rerun(tune: Tune, keys: dict[str, set[int]]) -> list[str]:
     """Returns words for the state in which the kill left the files."""
     saved, logged = tune.in_file(), tune.logged()
     # A winner is logged and then saved. In a large file, a few may wait to share a rewrite.
     most_unsaved = LARGE_FILE_WINNERS + 1 if tune.others else 1
-    expect(set(logged[:-most_unsaved]) <= saved.items() <= set(logged), "a saved winner is lost")
+    if logged and logged[-1].tokens:  # Those of one block are logged and saved together.
+        most_unsaved = sum(it.tokens == logged[-1].tokens for it in logged)
+    cuts = range(max(len(logged) - most_unsaved, 0), len(logged) + 1)
+    expect(any(saved == entries_of(logged[:cut]) for cut in cuts), "a saved winner is lost")
+    decided = tune.decided()
     states = {
-        "fell between logging a winner and saving it": len(saved) < len(logged),
+        "fell between logging a winner and saving it": saved != entries_of(logged),
         "left a temporary file": Path(f"{tune.output}.tmp").exists(),
-        "fell after the last save": saved.keys() == keys,
+        "fell after the last save": decided == keys,
+        "fell among the blocks": saved.keys() == keys.keys() and decided != keys,
         "left entries with ranges": any(map(ranges.has_ranges, saved.values())),
     }
     tune.finish(tune.start())
     tuned = tune.logged()[len(logged) :]
-    left = sorted(keys - saved.keys())
-    expect(sorted(key for key, _ in tuned) == left, f"the rerun tuned {tuned}, not {left}")
-    expect(tune.in_file() == saved | dict(tuned), "after the rerun, the file lacks a winner")
+    alone, left = sorted(it.key.text for it in tuned if not it.tokens), sorted(keys - saved.keys())
+    expect(alone == left, f"the rerun tuned {alone}, not {left}")
+    again = {it.tokens for it in tuned} & {it.tokens for it in logged[:-most_unsaved] if it.tokens}
+    expect(not again, f"the rerun timed the saved blocks of {again} tokens again")
+    expect(tune.in_file() == saved | entries_of(tuned), "after the rerun, the file lacks a winner")
+    expect(tune.decided() == keys, "after the rerun, a block is left")
     return [state for state, holds in states.items() if holds]
 
 

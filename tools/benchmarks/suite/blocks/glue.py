@@ -11,22 +11,26 @@ COLUMNS = 1024  # Of one program, where a row needs no reduction.
 
 
 @triton.jit
-def _add_and_norm(update, residual, gain, total, normed, H: tl.constexpr, EPS: tl.constexpr):  # type: ignore[no-untyped-def]
-    columns = tl.arange(0, H)
-    at = tl.program_id(0) * H + columns
-    x = tl.load(update + at).to(tl.float32) + tl.load(residual + at).to(tl.float32)
-    tl.store(total + at, x)
+def _add_and_norm(
+    update, residual, gain, total, normed, H: tl.constexpr, EPS: tl.constexpr, BLOCK: tl.constexpr
+):  # type: ignore[no-untyped-def]
+    columns = tl.arange(0, BLOCK)
+    at, inside = tl.program_id(0) * H + columns, columns < H
+    x = tl.load(update + at, inside, other=0.0).to(tl.float32)
+    x += tl.load(residual + at, inside, other=0.0).to(tl.float32)
+    tl.store(total + at, x, inside)
     factor = tl.rsqrt(tl.sum(x * x) / H + EPS)
-    tl.store(normed + at, x * factor * tl.load(gain + columns).to(tl.float32))
+    tl.store(normed + at, x * factor * tl.load(gain + columns, inside).to(tl.float32), inside)
 
 
 def add_and_norm(
     update: torch.Tensor, residual: torch.Tensor, gain: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The new residual and its RMS norm. The hidden size is a power of two."""
+    """The new residual and its RMS norm."""
     total, normed = torch.empty_like(update), torch.empty_like(update)
     tokens, hidden = update.shape
-    _add_and_norm[(tokens,)](update, residual, gain, total, normed, hidden, EPSILON, num_warps=8)
+    sizes = hidden, EPSILON, triton.next_power_of_2(hidden)
+    _add_and_norm[(tokens,)](update, residual, gain, total, normed, *sizes, num_warps=8)
     return total, normed
 
 

@@ -1,7 +1,8 @@
 """A block's linear and MoE layers, as each contender runs them: from bfloat16 to bfloat16."""
 
 from collections.abc import Mapping
-from typing import Protocol
+from dataclasses import replace
+from typing import Any, Protocol
 
 import torch
 
@@ -54,6 +55,27 @@ class Ours:
     def moe(self, block: int, x: Tensor, ids: Tensor, shares: Tensor) -> Tensor:
         gate_up, down = self.copies["gate_up"][block], self.copies["down"][block]
         return ops.moe(x, ids, shares, gate_up, down, groupsize=GROUPSIZE)
+
+
+class Served:
+    """The ops that take a QuantizedWeight, for either input format."""
+
+    def __init__(self, weights: LayerWeights, blocks: int, input_format: str) -> None:
+        self.copies: dict[str, list[Any]] = {}
+        for name, it in weights.items():
+            own = replace(it, format=it.format._replace(input_format=input_format))
+            first = packing.objects(own)[0]
+            parts = [{part: t.clone() for part, t in first.tensors.items()} for _ in range(blocks)]
+            self.copies[name] = [ops.QuantizedWeight(first.format, **each) for each in parts]
+
+    def linear(self, name: str, block: int, x: Tensor) -> Tensor:
+        return ops.gemm(x, self.copies[name][block])
+
+    def mlp(self, block: int, x: Tensor) -> Tensor:
+        return ops.mlp(x, self.copies["gate_up"][block], self.copies["down"][block])
+
+    def moe(self, block: int, x: Tensor, ids: Tensor, shares: Tensor) -> Tensor:
+        return ops.moe(x, ids, shares, self.copies["gate_up"][block], self.copies["down"][block])
 
 
 class Bfloat16:
