@@ -64,9 +64,9 @@ def ensure_tuned(
     ordinal. `m` replaces the ladder. By default `output` is the file in
     FLAGS_fastdeploy_op_configs, or else ./fastdeploy_op_configs.json.
 
-    It tunes what `paddle-tune tune` does, and `server` is that command's --for. It follows
-    `paddle-tune fp8int4` or `grouped` instead if `op` names one, or if the checkpoint is not
-    quantised or a variant is given, and no argument from `server` to `weight_format` is.
+    It tunes what `paddle-tune tune` does, blocks included, and `server` is that command's --for.
+    It follows `paddle-tune fp8int4` or `grouped` instead if `op` names one, or if the checkpoint is
+    not quantised or a variant is given, and no argument from `server` to `weight_format` is.
     """
     if budget is not None and not budget >= 0:
         raise InputError(f"budget is {budget}; give seconds from 0 up, or None for no limit")

@@ -204,6 +204,11 @@ def test_expert_parallelism_keeps_experts_whole(model):
     assert [(row["n"], row["k"]) for row in rows if row["kind"] == "router"] == [(16, 64)]
 
 
+def test_a_router_of_any_width_is_not_called_unsupported(model):
+    rows = shapes(model(**QWEN_MOE | {"num_experts": 60}))
+    assert [(row["n"], row["supported"]) for row in rows if row["kind"] == "router"] == [(60, True)]
+
+
 def test_an_unsupported_layer_is_named_with_a_tp_that_works(model):
     path = model(hidden_size=2048, num_attention_heads=16, intermediate_size=10944)
     status, out, err = run("shapes", "--model", path, "--tp", 8)

@@ -98,6 +98,10 @@ def test_a_block_has_the_calls_of_a_rank_in_order():
     assert block.steps[-1][0].op == "int4_16bit_grouped.g128.e4"
     ungated = planned(DENSE | {"hidden_act": "relu", "intermediate_size": 512}).block
     assert sizes(ungated)[2:] == [[(512, 128)], [(128, 512)]]
+    assert sizes(planned(DENSE, None, quantization="wint8").block)[2:] == [
+        [(512, 128)],
+        [(128, 256)],
+    ]
     assert len(planned(MOE, None, quantization="wint8", ep=2).block.steps) == 2
 
 
@@ -252,6 +256,17 @@ def test_a_config_that_is_wrong_only_when_fused_is_logged_and_not_saved(fast_win
     assert (gate_up, FAST, "wrong") in [
         (it.key, it.config, it.kind) for it in read_results(FILE).failures
     ]
+
+
+def test_after_a_crash_each_new_config_is_named_before_it_runs():
+    served, names = planned(), []
+    (batch,) = served.block.batches(plan.keys_of(served.shapes, [1]))
+    timer = BlockTimer(Arena(_core.CPU), batch, "bfloat16", {}, names.append, one_at_a_time=True)
+    timer.warm_up(start := (SLOW,) * 4)
+    assert set(names) == {None}
+    trial, key = (SLOW, FAST, SLOW, SLOW), list(batch.spans.values())[1].key
+    assert len(timer.time([start, trial], 1)[trial]) == 1
+    assert names[-1] == f"{key.text} {FAST}"
 
 
 def test_workers_share_the_blocks_whatever_the_servers_settings(monkeypatch):

@@ -95,6 +95,8 @@ class Tune:
         self.others: dict[str, str] = {}
         if large:
             value = config_file.compose([], {"ANOTHER_CARD": "kernel=" + "x" * 1000})
+            if kind.words.startswith("tune"):  # It verifies every card's entries.
+                value = "x" * 1000 + "\n"
             count = LARGE_FILE_WINNERS * config_file.REWRITE_PER_WINNER // len(value)
             self.others = {TuningKey(OP, 8, 16 * n, 32).text: value for n in range(1, count)}
             config_file.write(self.output, self.others)

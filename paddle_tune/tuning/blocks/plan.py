@@ -53,7 +53,9 @@ class Block(NamedTuple):
         steps: list[Step] = []
         for name, shape in shapes.items():
             down = shapes.get(name.removesuffix(_GATE_UP) + _DOWN)
-            if name.endswith(_GATE_UP) and down and (down.n, 2 * down.k) == (shape.k, shape.n):
+            # FastDeploy runs its own activation between two dense layers of ours.
+            is_fused = name.endswith(_GATE_UP) and (server != "fastdeploy" or experts_of(shape))
+            if is_fused and down and (down.n, 2 * down.k) == (shape.k, shape.n):
                 steps.append((shape, down))
             elif not (name.endswith(_DOWN) and steps and steps[-1][1:] == (shape,)):
                 steps.append((shape,))
