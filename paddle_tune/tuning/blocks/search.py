@@ -15,7 +15,7 @@ from paddle_tune.tuning.search import gains_of, is_clearly_ahead
 from paddle_tune.tuning.workloads.protocol import Device
 
 # Fields of gate_up's config that each switch off one fusion of `mlp` or `moe`, as "NAME=1".
-UNFUSING_SUFFIXES: tuple[str, ...] = ()
+UNFUSING_SUFFIXES: tuple[str, ...] = ("scatters=1", "activates_apart=1")
 
 Choice = tuple[str, ...]  # A config for each of the block's GEMMs.
 Times = dict[Choice, list[float]]  # A block's microseconds in each round.
