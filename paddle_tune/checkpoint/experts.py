@@ -1,9 +1,11 @@
 """One rank's share of a MoE layer's routed experts, stacked."""
 
 import re
+import threading
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -22,6 +24,7 @@ from paddle_tune.checkpoint.tensors import Array
 from paddle_tune.errors import InputError, excerpt
 from paddle_tune.store.files import StrPath
 from paddle_tune.weights.storage import of_one_dtype
+from paddle_tune.weights.stored_words import StoredWords
 from paddle_tune.weights.tiles import check_rank
 
 # An expert's projections, of which the last is the down one.
@@ -32,6 +35,8 @@ _PROJECTIONS = (
 )
 _COUNT_KEYS = ("num_experts", "n_routed_experts", "moe_num_experts", "num_local_experts")
 _NUMBER = re.compile(r"(0|[1-9]\d{0,8})\.")
+# A thread that copies no elements only runs Python, and several would fight for the GIL.
+_ONE_READER = threading.Lock()
 
 Operands = TypeVar("Operands")
 
@@ -71,12 +76,19 @@ def plain_experts(
     Of the tp * ep ranks, `rank // tp` picks the experts and `rank % tp` their intermediate
     channels. Only the first of each tp ranks gets the down projection's bias.
     """
-    return read_share(checkpoint, prefix, tp, ep, rank, any_activation=False)
+    return read_share(checkpoint, prefix, tp, ep, rank)
 
 
 def read_share(
-    checkpoint: Checkpoint | StrPath, prefix: str, tp: int, ep: int, rank: int, any_activation: bool
+    checkpoint: Checkpoint | StrPath,
+    prefix: str,
+    tp: int,
+    ep: int,
+    rank: int,
+    any_activation: bool = False,
+    as_stored: bool = False,
 ) -> Experts[PlainWeights]:
+    """`as_stored` allows elements that are `StoredWords`."""
     if not isinstance(prefix, str):
         raise InputError(f"prefix is {excerpt(prefix)}; give a MoE layer's name")
     check_rank("rank", rank, tp=tp, ep=ep)
@@ -89,15 +101,19 @@ def read_share(
             f"layer {prefix}: ep={ep} does not divide its {total} experts; give a divisor"
         )
     first = int(rank // tp * count)
-    gate_up, down = _Stack(count), _Stack(count)
+    own = []
     for matrices in plan.experts[first : first + count]:
         if isinstance(matrices, MissingShardError):
             raise matrices
-        with naming(*(it.name for it in matrices)):
-            for stack, weights in zip(
-                (gate_up, down), _read(plan, matrices, rank % tp), strict=True
-            ):
-                stack.add(weights)
+        own.append(matrices)
+    as_stored = as_stored and all(_is_whole_blocks(plan, it, int(tp)) for it in own)
+    gate_up, down = _Stack(count), _Stack(count)
+    with _ONE_READER if as_stored else nullcontext():
+        for matrices in own:
+            with naming(*(it.name for it in matrices)):
+                read = _read(plan, matrices, rank % tp, as_stored)
+            gate_up.add(read[0])
+            down.add(read[1])
     return Experts(gate_up.whole(), down.whole(), first, count, total, *plan.activation)
 
 
@@ -222,7 +238,16 @@ def _check_expert(matrices: list[Matrix], first: Matrix, alternates: bool) -> No
     check_same_input(inputs)
 
 
-def _read(plan: ExpertsPlan, matrices: list[Matrix], index: int) -> list[PlainWeights]:
+def _is_whole_blocks(plan: ExpertsPlan, matrices: list[Matrix], tp: int) -> bool:
+    """Whether the host need neither reorder nor pad a rank's share of this expert."""
+    intermediate = matrices[-1].k
+    is_padded = plan.shares[intermediate][1] * tp != intermediate
+    return not (is_padded or plan.alternates) and all(it.has_blocks for it in matrices)
+
+
+def _read(
+    plan: ExpertsPlan, matrices: list[Matrix], index: int, as_stored: bool
+) -> list[PlainWeights]:
     *inputs, output = matrices
     hidden, (variant, width) = slice(0, output.n), plan.shares[output.k]
     is_idle = index * width >= output.k  # Then any channels will do, with down's weights as zeros.
@@ -232,13 +257,13 @@ def _read(plan: ExpertsPlan, matrices: list[Matrix], index: int) -> list[PlainWe
     order = input_order(output)
     read = own if order is None else slice(0, output.k)
     if len(inputs) == 2:
-        halves = [it.read(read, hidden, variant) for it in inputs]
+        halves = [it.read(read, hidden, variant, as_stored) for it in inputs]
     elif plan.alternates:
         both = inputs[0].read(slice(2 * read.start, 2 * read.stop), hidden, variant)
         halves = [take_rows(both, slice(it, None, 2)) for it in (0, 1)]
     else:
         ranges = (slice(it + read.start, it + read.stop) for it in (0, output.k))
-        halves = [inputs[0].read(it, hidden, variant) for it in ranges]
+        halves = [inputs[0].read(it, hidden, variant, as_stored) for it in ranges]
     if order is not None:
         halves = [take_rows(it, order[own]) for it in halves]
     gate_up = replace(
@@ -246,7 +271,7 @@ def _read(plan: ExpertsPlan, matrices: list[Matrix], index: int) -> list[PlainWe
         pre_quant_scale=inputs[0].vector(".pre_quant_scale"),
         input_columns=input_order(inputs[0]),
     )
-    down = output.read(hidden, own, variant)
+    down = output.read(hidden, own, variant, as_stored)
     down = padded(down, down.n, width, slice(0, 0 if is_idle else length(own)))
     if (smoothing := output.vector(".pre_quant_scale")) is not None:
         smoothing = smoothing[own if order is None else order[own]]
@@ -262,6 +287,9 @@ class _Stack:
         self._experts: list[PlainWeights] = []
 
     def add(self, expert: PlainWeights) -> None:
+        if isinstance(expert.elements, StoredWords):  # Then so are the others'.
+            self._experts.append(expert)
+            return
         if not self._experts:
             self._elements = np.empty((self._count, *expert.elements.shape), expert.elements.dtype)
         self._elements.view(np.uint8)[len(self._experts)] = expert.elements.view(np.uint8)
@@ -269,10 +297,15 @@ class _Stack:
 
     def whole(self) -> PlainWeights:
         first = self._experts[0]
+        elements: Any = first.elements
+        if isinstance(elements, StoredWords):
+            each = [it.elements for it in self._experts]
+            elements = StoredWords.joined(each, (self._count, *elements.shape))
         # If calibration missed an expert, x gets a scale for each token.
         is_static = all(it.x_scale is not None for it in self._experts)
         return replace(
             first,
+            elements=elements,
             scales=np.stack(of_one_dtype([it.scales for it in self._experts])),
             zero_points=self._stacked("zero_points"),
             channel_scale=self._stacked("channel_scale"),

@@ -37,6 +37,19 @@ def plain_linear(
     says for each name how many neighbouring ranks hold the same share of N, as they do of
     K and V when tp exceeds the key-value heads.
     """
+    return read_linear_share(checkpoint, name, tp, rank, split, replicas)
+
+
+def read_linear_share(
+    checkpoint: Checkpoint | StrPath,
+    name: str | Sequence[str],
+    tp: int,
+    rank: int,
+    split: Axis,
+    replicas: Sequence[int] | None,
+    as_stored: bool = False,
+) -> PlainWeights:
+    """`as_stored` allows elements that are `StoredWords`."""
     names = layer_names(name)
     check_split(split)
     check_rank("rank", rank, tp=tp)
@@ -50,7 +63,7 @@ def plain_linear(
     with naming(*names):
         source = opened(checkpoint)
     ways = [most // int(it) for it in copies]
-    return _read(plan_linear(source, names, ways, tp // most), tp, rank, split)
+    return _read(plan_linear(source, names, ways, tp // most), tp, rank, split, as_stored)
 
 
 def plan_linear(
@@ -126,7 +139,7 @@ def _rows(source: Checkpoint, matrix: Matrix, ways: int) -> list[Rows]:
     return rows
 
 
-def _read(plan: LinearPlan, tp: int, rank: int, split: Axis) -> PlainWeights:
+def _read(plan: LinearPlan, tp: int, rank: int, split: Axis, as_stored: bool) -> PlainWeights:
     share, first = plan.share, plan.parts[0][0]
     k_index = rank if split == "k" else 0
     own, columns = share.columns.own(k_index), share.columns.held(k_index, first.k)
@@ -136,7 +149,7 @@ def _read(plan: LinearPlan, tp: int, rank: int, split: Axis) -> PlainWeights:
         index = rank // (tp // ways)
         rows = cut.held(index, matrix.n)
         with naming(matrix.name):
-            piece = matrix.read(rows, columns, share.variant)
+            piece = matrix.read(rows, columns, share.variant, as_stored)
         pieces.append(padded(piece, cut.width, share.columns.width, live))
         outputs.append(n + cut.own(index).start - rows.start + np.arange(cut.share, dtype=np.int32))
         n += cut.width

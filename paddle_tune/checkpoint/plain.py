@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from paddle_tune.checkpoint.scheme import FP8_BLOCK, Format, Variant
 from paddle_tune.checkpoint.tensors import Array
 from paddle_tune.weights.storage import of_one_dtype
+from paddle_tune.weights.stored_words import StoredWords
 
 # The stored integer that stands for zero where there are no zero points.
 SYMMETRIC_ZERO: dict[Format, int] = {"int4": 8, "int8": 128}
@@ -32,7 +34,7 @@ class PlainWeights:
     variant: Variant
     n: int
     k: int
-    elements: Array
+    elements: Any  # An array, or StoredWords where the reader was asked for them.
     scales: Array
     zero_points: Array | None = None  # uint8 [N,G], in the units of `elements`.
     channel_scale: Array | None = None  # float32 [N]
@@ -58,8 +60,9 @@ def per_byte(form: Format) -> int:
 
 def take_rows(weights: PlainWeights, rows: slice | Array) -> PlainWeights:
     """Not for fp8 blocks, whose scales span rows."""
-    names = ("elements", "scales", "zero_points", "channel_scale", "bias")
+    names = ("scales", "zero_points", "channel_scale", "bias")
     taken = {name: it[rows] for name in names if (it := getattr(weights, name)) is not None}
+    taken["elements"] = np.asarray(weights.elements)[rows]
     return replace(weights, n=len(taken["elements"]), **taken)
 
 
@@ -88,7 +91,7 @@ def padded(weights: PlainWeights, n: int, k: int, live: slice | None = None) -> 
     else:
         zero_points = _grown(zero_points, n, groups)
         codes = zero_points.repeat(variant.groupsize, axis=1)[:, :k]
-    stored = weights.elements.view(np.uint8)
+    stored = np.asarray(weights.elements).view(np.uint8)
     if count == 2:
         stored = np.stack([stored & 0x0F, stored >> 4], axis=-1).reshape(weights.n, -1)
     codes[: weights.n, live] = stored[:, live]
@@ -110,17 +113,22 @@ def joined(parts: Sequence[PlainWeights]) -> PlainWeights:
     if len(parts) == 1:
         return parts[0]
     x_scales = [it.x_scale for it in parts if it.x_scale is not None]
-    names = ("elements", "scales", "zero_points", "channel_scale")
-    arrays = {
+    names = ("scales", "zero_points", "channel_scale")
+    arrays: dict[str, Any] = {
         name: np.concatenate(of_one_dtype([getattr(it, name) for it in parts]))
         for name in names
         if getattr(parts[0], name) is not None
     }
+    n, elements = sum(it.n for it in parts), [it.elements for it in parts]
+    if all(isinstance(it, StoredWords) for it in elements):
+        arrays["elements"] = StoredWords.joined(elements, (n, elements[0].shape[1]))
+    else:
+        arrays["elements"] = np.concatenate(elements)
     if (bias := next((it.bias for it in parts if it.bias is not None), None)) is not None:
         biases = [np.zeros(it.n, bias.dtype) if it.bias is None else it.bias for it in parts]
         arrays["bias"] = np.concatenate(of_one_dtype(biases))
     x_scale = np.array(np.max(x_scales)) if len(x_scales) == len(parts) else None
-    return replace(parts[0], n=sum(it.n for it in parts), x_scale=x_scale, **arrays)  # type: ignore[arg-type]
+    return replace(parts[0], n=n, x_scale=x_scale, **arrays)
 
 
 def _grown(array: Array, *shape: int) -> Array:

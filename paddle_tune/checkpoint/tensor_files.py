@@ -9,6 +9,7 @@ from contextlib import suppress
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
@@ -24,6 +25,9 @@ _LARGEST_JSON = 256 * files.MEBIBYTE
 _NUMBERED_SHARD = re.compile(r"(.*-)(\d{1,5})(-of-0*(\d{1,5})\.safetensors)")
 _LFS_POINTER = b"version https://git-lfs"
 _LARGEST_COPIED = 64 * 1024  # Bytes. Up to here, reading a tensor is cheaper than mapping it.
+# Each mapping keeps a file descriptor, so neighbours such as a layer's experts share one.
+_WINDOW = 256 * files.MEBIBYTE
+_windows: WeakValueDictionary[tuple[object, ...], mmap.mmap] = WeakValueDictionary()
 _SUSPECT_ZERO_BYTES = 8  # No real tensor of weights or scales ends a file with so many.
 
 
@@ -102,16 +106,16 @@ class TensorFiles(Tensors):
         return shard.headers[name]
 
     def array(self, name: str) -> Array:
-        """Read-only. A large one is a view of the file, whose pages leave this process with it.
+        """Read-only. It may be a view of the file, whose pages leave with the last view near it.
 
         The library's own NumPy reader knows no 8-bit floats, and cannot reshape before it slices.
         """
         dtype, shape, path, offset = self.header(name)
-        if stamp(path) != self._shards[self.homes[name]].stamp:
+        if (facts := stamp(path)) != self._shards[self.homes[name]].stamp:
             raise changed(path)
         if dtype not in DTYPES or 0 in shape:
             raise InputError(f"the tensor {name} is {dtype} {list(shape)}, which is not read")
-        data = _bytes_at(path, offset, math.prod(shape) * _bits(dtype) // 8)
+        data = _bytes_at(path, facts, offset, math.prod(shape) * _bits(dtype) // 8)
         return np.frombuffer(data, DTYPES[dtype]).reshape(shape)
 
     def check_whole(self, name: str, may_be_zeros: bool) -> None:
@@ -212,16 +216,19 @@ def _read_headers(path: Path) -> dict[str, Header]:
     return headers
 
 
-def _bytes_at(path: str, offset: int, size: int) -> bytes | memoryview:
-    file = os.open(path, os.O_RDONLY)
-    try:
-        if size <= _LARGEST_COPIED and len(data := os.pread(file, size, offset)) == size:
-            return data
-        skipped = offset % mmap.ALLOCATIONGRANULARITY
-        pages = mmap.mmap(file, skipped + size, access=mmap.ACCESS_READ, offset=offset - skipped)
-        return memoryview(pages)[skipped:]
-    finally:
-        os.close(file)
+def _bytes_at(path: str, facts: Stamp, offset: int, size: int) -> bytes | memoryview:
+    start, end = offset - offset % _WINDOW, offset + size
+    stop = min(end + -end % _WINDOW, facts[1])
+    if (pages := _windows.get(key := (path, facts, start, stop))) is None:
+        file = os.open(path, os.O_RDONLY)
+        try:
+            if size <= _LARGEST_COPIED and len(data := os.pread(file, size, offset)) == size:
+                return data
+            pages = mmap.mmap(file, stop - start, access=mmap.ACCESS_READ, offset=start)
+        finally:
+            os.close(file)
+        _windows[key] = pages
+    return memoryview(pages)[offset - start : end - start]
 
 
 @cache

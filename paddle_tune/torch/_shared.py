@@ -14,6 +14,7 @@ from paddle_tune.torch._kernels import DTYPES, TORCH
 from paddle_tune.torch._library import call
 from paddle_tune.weights.quantized import PARTS
 from paddle_tune.weights.storage import BITS, Array, Storage
+from paddle_tune.weights.stored_words import Order, StoredWords, in_plain_order
 
 
 class _TorchStorage(Storage):
@@ -65,9 +66,27 @@ class _TorchStorage(Storage):
     def packs_codes_on(self, device: Any) -> bool:
         return device is not None and torch.device(device).type == "cuda" and _core.gpu_count() > 0
 
-    def packed_codes(self, elements: Array, packing: str, device: Any) -> torch.Tensor:
-        data = self.tensor(np.ascontiguousarray(elements).view(np.uint8), device)
+    def packed_codes(self, elements: Any, packing: str, device: Any) -> torch.Tensor:
+        if isinstance(elements, StoredWords):
+            data = self._plain_elements(elements, device)
+        else:
+            data = self.tensor(np.ascontiguousarray(elements).view(np.uint8), device)
         return TORCH.run("pack_codes", [data, packing])[0]
+
+    def _plain_elements(self, stored: StoredWords, device: Any) -> torch.Tensor:
+        """As in packing them, the device holds them twice at most."""
+        runs = [self._uploaded(*run, device) for run in stored.runs()]
+        sizes = [it.numel() for it in runs]
+        words = runs[0].new_empty(sum(sizes))
+        for part, run in zip(words.split(sizes), runs, strict=True):
+            part.view(run.shape).copy_(run)
+        return words.view(torch.uint8).view(stored.shape)
+
+    def _uploaded(self, order: Order, blocks: list[Array], device: Any) -> torch.Tensor:
+        stack = torch.empty((len(blocks), *blocks[0].shape), dtype=torch.int32, device=device)
+        for place, block in zip(stack, blocks, strict=True):
+            place.copy_(torch.tensor(block, device=device))  # from_numpy warns of a read-only one.
+        return in_plain_order(stack, order)
 
     def detached(self, tensor: torch.Tensor) -> torch.Tensor:
         is_plain = not (tensor.requires_grad or isinstance(tensor, torch.nn.Parameter))

@@ -12,6 +12,7 @@ from paddle_tune.errors import InputError, excerpt
 from paddle_tune.weights import offsets
 from paddle_tune.weights.format import SCALE_DTYPES, Format, Part, formats
 from paddle_tune.weights.storage import Array, Storage, of_one_dtype
+from paddle_tune.weights.stored_words import StoredWords
 from paddle_tune.weights.tiles import TILE, refuse_flat_slice, share, tiled
 
 _Weight = TypeVar("_Weight", bound="QuantizedWeight")
@@ -262,13 +263,18 @@ class QuantizedWeight:
     ) -> Callable[[], _Weight]:
         """Does the host's part of packing, and returns a function that does the device's."""
         storage, elements = cls._storage, plain[0]
-        arguments = *plain, format.packing, format.groupsize, round_small_groups
+        arguments = *plain[1:], format.packing, format.groupsize, round_small_groups
         is_apart = _core.PACKINGS[format.packing].packs_codes_apart and storage.packs_codes_on(
             device
         )
         if not is_apart or elements.dtype == np.int8:  # Signed integers must be checked and moved.
-            return partial(cls._of_arrays, format, _run("pack_weight", *arguments), device)
-        _, *scales = _run("pack_scales", *arguments)
+            arrays = _run("pack_weight", np.asarray(elements), *arguments)
+            return partial(cls._of_arrays, format, arrays, device)
+        if is_stored := isinstance(elements, StoredWords):
+            elements.read_pages()
+        _, *scales = _run(
+            "pack_scales", elements.shape_only() if is_stored else elements, *arguments
+        )
         return lambda: cls(
             format,
             storage.packed_codes(elements, format.packing, device),

@@ -86,7 +86,8 @@ class Storage:
         """Whether it is a GPU on which this framework can run `packed_codes`."""
         return False
 
-    def packed_codes(self, elements: Array, packing: str, device: Any) -> Any:
+    def packed_codes(self, elements: Any, packing: str, device: Any) -> Any:
+        """`elements` are an array, or `StoredWords`."""
         raise NotImplementedError
 
     def first_device(self, *values: Any) -> Any:

@@ -9,6 +9,7 @@ from paddle_tune.checkpoint.packing import length, scaled, split_along_k, split_
 from paddle_tune.checkpoint.plain import SYMMETRIC_ZERO, per_byte
 from paddle_tune.checkpoint.tensors import BYTES, FLOATS, Array
 from paddle_tune.errors import InputError
+from paddle_tune.weights.stored_words import Block
 
 SIGN_BITS = np.uint8(0x88)  # Flipping them turns two nibbles of two's complement into q + 8.
 _WORD, _INDICES = ("I32",), ("I32", "I64")
@@ -20,6 +21,10 @@ class _InWords(Matrix):
     @property
     def per_word(self) -> int:
         return 4 * per_byte(self.scheme.format)
+
+    @property
+    def has_blocks(self) -> bool:
+        return self.weight != ".weight" and not self.scheme.reordered
 
     def check_group_index(self, k: int) -> None:
         if self.has(self.group_index):
@@ -70,6 +75,9 @@ class CompressedTensors(_InWords):
         codes = self._unsigned(stored[rows, columns], "weight")
         return codes if self.per_word == 4 else codes[:, 0::2] | (codes[:, 1::2] << 4)
 
+    def block(self, rows: slice, columns: slice) -> Block:
+        return Block(self.array(self.weight)[rows, scaled(columns, self.per_word)], "plain")
+
     def zeros(self, rows: slice) -> Array | None:
         if not self.has(".weight_zero_point"):
             return None
@@ -107,6 +115,9 @@ class Awq(_InWords):
             elements[channel::8] = halves[nibble % 2][:, nibble // 2 :: 4].T
         return elements
 
+    def block(self, rows: slice, columns: slice) -> Block:
+        return Block(self.array(self.weight)[columns, scaled(rows, 8)], "awq")
+
     def scales(self, rows: slice) -> Array:
         return self.array(self.scale)[:, rows].T
 
@@ -132,6 +143,9 @@ class Gptq(_InWords):
         # The first copy ends the stride of a power of two, which would thrash the cache.
         tile = np.array(stored[scaled(columns, self.per_word), rows])
         return np.ascontiguousarray(tile.T).view(np.uint8)
+
+    def block(self, rows: slice, columns: slice) -> Block:
+        return Block(self.array(self.weight)[scaled(columns, self.per_word), rows], "gptq")
 
     def scales(self, rows: slice) -> Array:
         return self.array(self.scale)[:, rows].T

@@ -21,6 +21,7 @@ from paddle_tune.checkpoint.plain import (
 from paddle_tune.checkpoint.scheme import PER_CHANNEL, Scheme, Variant
 from paddle_tune.checkpoint.tensors import FLOATS, Array, Tensors
 from paddle_tune.errors import InputError
+from paddle_tune.weights.stored_words import Block, StoredWords
 
 # Scalars by which another library rounds x, the output or the KV cache. Less rounding is harmless.
 ROUNDING_SCALARS = (
@@ -68,6 +69,15 @@ class Matrix(ABC):
         count = per_byte(self.scheme.format)
         return (stored.view(np.uint8) if count == 2 else stored)[rows, scaled(columns, count)]
 
+    @property
+    def has_blocks(self) -> bool:
+        """Whether `block` gives its elements."""
+        return False
+
+    def block(self, rows: slice, columns: slice) -> Block:
+        """The same tile as it is stored."""
+        raise NotImplementedError
+
     def scales(self, rows: slice) -> Array:
         """[rows,G], where G is 1 for a scale per channel."""
         stored = self.array(self.scale)
@@ -99,8 +109,13 @@ class Matrix(ABC):
             raise InputError(f"its g_idx does not give each group {self._groupsize()} columns")
         return order
 
-    def read(self, rows: slice, columns: slice, variant: Variant) -> PlainWeights:
-        """Any rows, and whole atoms of K. Those of a reordered layer count in `order`."""
+    def read(
+        self, rows: slice, columns: slice, variant: Variant, as_stored: bool = False
+    ) -> PlainWeights:
+        """Any rows, and whole atoms of K. Those of a reordered layer count in `order`.
+
+        `as_stored` allows elements that are `StoredWords`.
+        """
         atoms = slice(rows.start // ATOM * ATOM, min(rows.stop + -rows.stop % ATOM, self.n))
         groups: Array = np.zeros(1, int)
         if variant.groupsize != PER_CHANNEL:
@@ -116,7 +131,7 @@ class Matrix(ABC):
             variant,
             length(atoms),
             length(columns),
-            self._elements(atoms, columns),
+            self._elements(atoms, columns, as_stored),
             scales,
             zeros,
             None if factor is None else np.full(length(atoms), factor, np.float32),
@@ -208,7 +223,10 @@ class Matrix(ABC):
                 f"{usual}; check sym, zero_point and checkpoint_format"
             )
 
-    def _elements(self, rows: slice, columns: slice) -> Array:
+    def _elements(self, rows: slice, columns: slice, as_stored: bool) -> Array | StoredWords:
+        if as_stored and self.has_blocks:
+            shape = length(rows), length(columns) // per_byte(self.scheme.format)
+            return StoredWords([self.block(rows, columns)], shape)
         stored, form = self.array(self.weight), self.scheme.format
         order = self.order() if self.scheme.reordered else None
         if order is not None:

@@ -5,8 +5,9 @@ from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
-from paddle_tune.checkpoint import Checkpoint, plain_linear
+from paddle_tune.checkpoint import Checkpoint
 from paddle_tune.checkpoint.folder import naming
+from paddle_tune.checkpoint.linear import read_linear_share
 from paddle_tune.errors import InputError
 from paddle_tune.frontend.gemm import DENSE
 from paddle_tune.frontend.layers import state
@@ -201,7 +202,8 @@ class LinearLayer(LoadingLayer):
         static_x_scale: bool = False,
     ) -> Callable[[], _Layer]:
         """Does the host's part of `from_checkpoint`, and returns a function for the device's."""
-        plain = plain_linear(folder, name, **share)
+        as_stored = cls._shared.storage.packs_codes_on(device)
+        plain = read_linear_share(folder, name, **share, as_stored=as_stored)
         with naming(*[name] if isinstance(name, str) else name):
             if static_x_scale and plain.x_scale is None:
                 raise InputError("it stores no activation scale; leave out static_x_scale")

@@ -6,7 +6,8 @@ from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
-from paddle_tune.checkpoint import Checkpoint, plain_experts
+from paddle_tune.checkpoint import Checkpoint
+from paddle_tune.checkpoint.experts import read_share
 from paddle_tune.checkpoint.folder import naming
 from paddle_tune.errors import InputError
 from paddle_tune.frontend.activations import (
@@ -115,13 +116,14 @@ class MoeLayer(LoadingLayer):
         cls: type[_Layer],
         folder: Checkpoint | StrPath,
         prefix: str,
-        share: dict[str, int],
+        share: dict[str, Any],
         input_format: str | None,
         round_small_groups: bool,
         device: Any,
     ) -> Callable[[], _Layer]:
         """Does the host's part of `from_checkpoint`, and returns a function for the device's."""
-        experts = plain_experts(folder, prefix, **share)
+        as_stored = cls._shared.storage.packs_codes_on(device)
+        experts = read_share(folder, prefix, **share, as_stored=as_stored)
         input_format, kind = cls._input_format(input_format), cls._shared.weight_type
         weights, others = [], {"gate_up_input_columns": experts.gate_up.input_columns}
         for gemm, plain in ("gate_up", experts.gate_up), ("down", experts.down):
