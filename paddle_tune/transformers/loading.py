@@ -38,6 +38,7 @@ from paddle_tune.frontend.models import (
 from paddle_tune.store.files import StrPath
 from paddle_tune.torch.nn import QuantizedLinear, QuantizedMoE
 from paddle_tune.transformers import fusion, modules, names
+from paddle_tune.transformers.mlps import fuse_mlps
 from paddle_tune.transformers.saving import make_savable
 from paddle_tune.weights import Format
 
@@ -145,6 +146,7 @@ def from_pretrained(
     model._weight_conversions = conversions
     model.name_or_path = model.config.name_or_path = str(checkpoint.folder)
     _install_layers(model if device is None else model.to(device), plan, input_format)
+    fuse_mlps(model)
     make_savable(model.requires_grad_(False))
     return (model, report) if wants_report else model
 

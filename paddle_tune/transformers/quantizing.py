@@ -23,6 +23,7 @@ from paddle_tune.frontend.models import (
 from paddle_tune.torch.nn import QuantizedLinear, QuantizedMoE
 from paddle_tune.torch.ops import QuantizedWeight
 from paddle_tune.transformers import fusion, modules
+from paddle_tune.transformers.mlps import fuse_mlps
 from paddle_tune.weights import Format
 
 
@@ -51,6 +52,7 @@ def quantize_model(model: Any, format: Format, method: str, skip: Skip) -> Any:
     if is_pretrained:
         from paddle_tune.transformers.saving import make_savable
 
+        fuse_mlps(model)
         make_savable(model)
     return model.requires_grad_(False)
 

@@ -12,6 +12,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 from paddle_tune import runtime
 from paddle_tune.errors import InputError
 from paddle_tune.printing import counted, in_any_block
+from paddle_tune.vllm import mlps
 from paddle_tune.vllm.config import PaddleTuneConfig
 from paddle_tune.vllm.experts import PaddleTuneMoEMethod
 from paddle_tune.vllm.interface import check_vllm
@@ -28,6 +29,7 @@ class MethodChooser:
         self._config, self._source = config, Source(config, vllm_config)
         self._said: set[str] = set()
         self._has_quantized_cache = vllm_config.cache_config.cache_dtype.startswith("fp8")
+        self._has_lora = vllm_config.lora_config is not None
         self._native, self._mappers_given = None, 0
         self._why_no_native = "vLLM finds no quantisation settings"
         try:
@@ -59,7 +61,8 @@ class MethodChooser:
                 names = self._source.stored_parts(prefix)
                 if not self._source.is_quantized(names):
                     return UnquantizedLinearMethod()
-                ours = PaddleTuneLinearMethod(self._source, layer, names)
+                ours = PaddleTuneLinearMethod(self._source, layer, names, self._on_loaded)
+                mlps.follow(layer)
             elif isinstance(layer, RoutedExperts):
                 name, *_ = self._source.stored_parts(prefix)
                 if not self._source.is_quantized(self._source.layers_under(name)):
@@ -75,6 +78,19 @@ class MethodChooser:
             return self._native_method(layer, prefix, kind, str(reason))
         self._say(logging.INFO, f"serves {kind}: {ours.format}")
         return ours
+
+    def _on_loaded(self, layer: Any) -> None:
+        if (module := mlps.completed_mlp(layer)) is None:
+            return
+        kind = in_any_block(layer.prefix.rpartition(".")[0])
+        try:
+            if self._has_lora or not self._source.settings.fuse_mlps:
+                raise NotServed("LoRA is on" if self._has_lora else "fuse_mlps is false")
+            mlps.fuse_mlp(module, str(layer.params_dtype).removeprefix("torch."))
+        except NotServed as reason:
+            self._say(logging.INFO, f"runs {kind} as separate layers: {reason}")
+        else:
+            self._say(logging.INFO, f"runs {kind} as one op")
 
     def _attention_method(self, layer: Any, prefix: str) -> Any:
         if self.native is not None:

@@ -1,5 +1,6 @@
 """vLLM's linear layers, on QuantizedLinear."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -25,8 +26,10 @@ _SAMPLES = 64
 class PaddleTuneLinearMethod(LinearMethodBase):  # type: ignore[misc]
     """Reads this rank's share from the files, and only compares what vLLM's loader offers."""
 
-    def __init__(self, source: Source, layer: Any, names: list[str]) -> None:
-        self._source, self._names = source, names
+    def __init__(
+        self, source: Source, layer: Any, names: list[str], on_loaded: Callable[[Any], None]
+    ) -> None:
+        self._source, self._names, self._on_loaded = source, names, on_loaded
         self._offered: set[str] = set()
         checkpoint, sizes = source.checkpoint, list(layer.output_partition_sizes)
         is_stored_fused = len(names) == 1 < len(sizes)
@@ -98,6 +101,7 @@ class PaddleTuneLinearMethod(LinearMethodBase):  # type: ignore[misc]
             layer.bias.detach().float() if is_added and ours.output_columns is None else None
         )
         layer.paddle_tune = ours
+        self._on_loaded(layer)
 
     def apply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> Any:
         """Where our layer has a bias, it is the one that vLLM passes, added before rounding."""

@@ -12,6 +12,7 @@ class Settings:
     input_format: str | None = None  # None is the checkpoint's own.
     op_configs: str | None = None  # The path of an op-config file.
     round_small_groups: bool = False
+    fuse_mlps: bool = True
 
     @classmethod
     def of(cls, additional_config: Any) -> "Settings":
@@ -27,6 +28,7 @@ class Settings:
             ("input_format", self.input_format in (None, "16bit", "fp8"), '"16bit" or "fp8"'),
             ("op_configs", isinstance(self.op_configs, str | None), "the path of a file"),
             ("round_small_groups", isinstance(self.round_small_groups, bool), "true or false"),
+            ("fuse_mlps", isinstance(self.fuse_mlps, bool), "true or false"),
         ):
             if not is_good:
                 raise InputError(

@@ -96,6 +96,7 @@ def test_a_server_gives_the_models_logits(family, flags, tmp_path):
     with server(tiny.save(tmp_path / "model"), log, *flags) as address:
         tokens, logits = completed(address)
     assert "paddle_tune: serves model.layers.*.mlp." in log.read_text()
+    assert ("mlp as one op" in log.read_text()) == (family == "llama")
     assert "nothing replaced" not in log.read_text()
     errors = np.abs(logits - reference_logits(tiny.save_dequantized(tmp_path / "exact"), tokens))
     print(f"median {np.median(errors):.4f}, most {errors.max():.4f}")
