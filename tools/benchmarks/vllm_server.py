@@ -5,9 +5,13 @@
 MODEL is a checkpoint's folder, or a name for random GPTQ weights in groups of 128: "dense" has
 Qwen3-8B's sizes, "moe" has 24 layers of Qwen3-30B-A3B's, and "small_moe" is for a quick check.
 The engines start side by side, load one at a time while the others wait, and then take turns on
-one card.
+one card. paddle_tune_untuned has no op-config file, and paddle_tune_unfused runs an MLP's layers
+apart. This measures only loading:
+
+    vllm_server.py dense --only-loading --untuned --kernels default paddle_tune
+
 A step is the difference between generating 104 and 8 tokens, over 96. A slow host can hide the
-card's part of that, so a second table has the time of a step's CUDA graph alone.
+card's part of that, so a last table has the time of a step's CUDA graph alone.
 """
 
 import argparse
@@ -19,6 +23,8 @@ import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -42,7 +48,15 @@ SIZES = {
     "small_moe": (2, 256, 2, 2, 256, 8, 2, 1024),
 }
 PEERS = {"default": {}, "humming": {"linear_backend": "humming", "moe_backend": "humming"}}
-INPUT_FORMATS = {"paddle_tune": None, "paddle_tune_fp8": "fp8"}
+UNTUNED = "_untuned"
+OURS: dict[str, dict[str, Any]] = {
+    "paddle_tune": {},
+    "paddle_tune_fp8": {"input_format": "fp8"},
+    f"paddle_tune{UNTUNED}": {},
+    f"paddle_tune_fp8{UNTUNED}": {"input_format": "fp8"},
+    "paddle_tune_unfused": {"fuse_mlps": False},
+}
+START = time.monotonic()
 
 
 def write_model(folder: Path, name: str) -> None:
@@ -123,34 +137,44 @@ def engine_flags(kernels: str, folder: Path, args: argparse.Namespace) -> dict[s
         "kernel_config": {"enable_flashinfer_autotune": False, "enable_cutedsl_warmup": False},
     } | args.engine_args
     flags["kernel_config"] = flags["kernel_config"] | PEERS.get(kernels, {})
-    if kernels in INPUT_FORMATS:
-        settings = {"input_format": INPUT_FORMATS[kernels], "op_configs": args.configs}
+    if kernels in OURS:
+        settings = OURS[kernels] | {
+            "op_configs": None if kernels.endswith(UNTUNED) else args.configs
+        }
         flags |= {"quantization": "paddle_tune", "additional_config": {"paddle_tune": settings}}
     return flags
 
 
-def run_engine(flags: dict[str, Any], args: argparse.Namespace, pipe: Any) -> None:
+def run_engine(kernels: str, args: argparse.Namespace, pipe: Any) -> None:
     """Pauses before and after loading, sends what start-up showed, and then times when asked."""
     os.dup2(2, 1)  # vLLM logs to stdout.
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    if kernels.endswith(UNTUNED):
+        os.environ.pop("FLAGS_fastdeploy_op_configs", None)
     import torch
     from vllm import LLM, SamplingParams
     from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
+    folder, args.configs = pipe.recv()
+    flags = engine_flags(kernels, folder, args)
     facts: dict[str, Any] = {}
     load_model, has_gpu = BaseModelLoader.load_model, torch.cuda.is_available()
 
     def pause() -> None:
-        pipe.send(None)
+        pipe.send(facts)
         pipe.recv()
 
     def timed_load(*given: Any, **named: Any) -> Any:
+        if has_gpu:
+            torch.cuda.synchronize()
+            torch.cuda.reset_peak_memory_stats()
         pause()
         start = time.perf_counter()
         model = load_model(*given, **named)
         if has_gpu:
             torch.cuda.synchronize()
             facts["weights_gib"] = torch.cuda.memory_allocated() / 2**30
+            facts["loading_peak_gib"] = torch.cuda.max_memory_allocated() / 2**30
         facts["load_s"] = time.perf_counter() - start
         pause()
         return model
@@ -210,17 +234,44 @@ def run_engine(flags: dict[str, Any], args: argparse.Namespace, pipe: Any) -> No
         pipe.send({"rounds_ms": times, "graphs_ms": graphs})
 
 
-def measure(folder: Path, args: argparse.Namespace) -> dict[str, dict[str, Any]]:
+@contextmanager
+def engines(args: argparse.Namespace) -> Iterator[dict[str, Connection]]:
+    """A pipe to each, by kernels. They import vLLM at once, and then wait for the model."""
+    context, processes, pipes = multiprocessing.get_context("spawn"), [], {}
+    try:
+        for kernels in args.kernels:
+            pipes[kernels], theirs = context.Pipe()
+            process = context.Process(target=run_engine, args=(kernels, args, theirs))
+            process.start()
+            processes.append(process)
+            theirs.close()
+        yield pipes
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()
+
+
+def warm(folder: Path) -> None:
+    """Every load finds the files in the page cache, with nothing left to write back."""
+    buffer = bytearray(2**24)
+    for path in folder.glob("*.safetensors"):
+        with path.open("rb", buffering=0) as file:
+            with suppress(OSError):  # Some read-only file systems refuse it.
+                os.fsync(file.fileno())
+            while file.readinto(buffer):
+                pass
+
+
+def measure(
+    pipes: dict[str, Connection], folder: Path, args: argparse.Namespace
+) -> dict[str, dict[str, Any]]:
     """By kernels. An engine that fails has printed why, and is left out."""
-    context = multiprocessing.get_context("spawn")
-    engines = []
-    pipes: dict[str, Connection] = {}
-    for kernels in args.kernels:
-        pipes[kernels], theirs = context.Pipe()
-        flags = engine_flags(kernels, folder, args)
-        engines.append(context.Process(target=run_engine, args=(flags, args, theirs)))
-        engines[-1].start()
-        theirs.close()
+
+    def tell_all(message: Any) -> None:
+        for pipe in pipes.values():
+            with suppress(ConnectionError):  # `answers` reports it.
+                pipe.send(message)
 
     def answers(ask: bool) -> dict[str, Any]:
         """One engine after the other, each perhaps told to go on first."""
@@ -231,28 +282,46 @@ def measure(folder: Path, args: argparse.Namespace) -> dict[str, dict[str, Any]]
                     pipe.send(True)
                 given[kernels] = pipe.recv()
             except (EOFError, ConnectionError):
-                print(f"{kernels} did not start", file=sys.stderr)
+                print(f"{kernels} has failed", file=sys.stderr)
                 del pipes[kernels]
         return given
 
-    try:
-        # Another engine's imports or compiling would slow a load, and most one that uses threads.
-        answers(ask=False)
-        answers(ask=True)
-        for pipe in pipes.values():
-            pipe.send(True)
-        started = answers(ask=False)
-        results = {name: it | {"rounds_ms": [], "graphs_ms": []} for name, it in started.items()}
-        for _ in range(args.rounds):
-            for kernels, result in results.items():
-                pipes[kernels].send(True)
-                for key, times in pipes[kernels].recv().items():
-                    result[key].append(times)
-    finally:
-        for engine in engines:
-            engine.kill()
-            engine.join()
-    return results
+    tell_all((folder, args.configs))
+    warm(folder)
+    # Another engine's imports or compiling would slow a load, and most one that uses threads.
+    answers(ask=False)
+    progress("the engines are ready to load")
+    loaded = answers(ask=True)
+    progress("loaded in " + ", ".join(f"{it['load_s']:.2f} s ({k})" for k, it in loaded.items()))
+    if args.only_loading:
+        return loaded
+    tell_all(True)
+    started = answers(ask=False)
+    progress("compiled")
+    results = {name: it | {"rounds_ms": [], "graphs_ms": []} for name, it in started.items()}
+    for _ in range(args.rounds):
+        for kernels, timed in answers(ask=True).items():
+            for key, times in timed.items():
+                results[kernels][key].append(times)
+    return {kernels: results[kernels] for kernels in pipes}
+
+
+def progress(what: str) -> None:
+    print(f"after {time.monotonic() - START:.0f} s: {what}", file=sys.stderr)
+
+
+def tune(folder: Path, args: argparse.Namespace) -> None:
+    top_k = Checkpoint(folder).config.get("num_experts_per_tok", 1)
+    tokens = [*args.batches, args.prefill[0] * args.prefill[1]]
+    tuned = (OURS[it] for it in args.kernels if it in OURS and not it.endswith(UNTUNED))
+    for input_format in dict.fromkeys(it.get("input_format") for it in tuned):
+        paddle_tune.ensure_tuned(
+            folder,
+            server="vllm",
+            input_format=input_format,
+            m=sorted({*tokens, *(top_k * it for it in tokens)}),
+            output=args.configs,
+        )
 
 
 def logprob_distance(result: dict[str, Any], other: dict[str, Any]) -> float:
@@ -281,34 +350,47 @@ def timings(results: dict[str, dict[str, Any]], key: str) -> tuple[list[str], li
             is_compared = peers and kernels not in PEERS
             gain = f" ({min(it[cell] for it in peers) / ms:.2f}x)" if is_compared else ""
             row.append(f"{ms:.2f}{gain}")
+    for kernels, own in times.items():
+        if untuned := times.get(kernels + UNTUNED):
+            rows.append(
+                [f"{kernels}, over untuned", *(f"{untuned[it] / own[it]:.2f}x" for it in own)]
+            )
     return ["kernels", *(f"{it}, ms" for it in cells)], rows
 
 
 def tables(results: dict[str, dict[str, Any]]) -> str:
     first = next(iter(results.values()))
-    facts = {"load_s": "load, s", "weights_gib": "weights, GiB", "peak_gib": "peak, GiB"}
-    facts = {key: it for key, it in facts.items() if key in first}
-    header, rows = timings(results, "rounds_ms")
+    facts = {"load_s": "load, s", "weights_gib": "weights, GiB"}
+    facts |= {"loading_peak_gib": "peak in loading, GiB", "peak_gib": "peak, GiB"}
+    header = ["kernels", *(it for key, it in facts.items() if key in first)]
+    rows = [
+        [name, *(f"{it[key]:.2f}" for key in facts if key in it)] for name, it in results.items()
+    ]
+    if "rounds_ms" not in first:
+        return markdown(header, rows)
     for row, result in zip(rows, results.values(), strict=True):
-        row += [*(f"{result[it]:.2f}" for it in facts), f"{logprob_distance(result, first):.4f}"]
-    steps = markdown([*header, *facts.values(), "logprobs' distance"], rows)
-    if not first["graphs_ms"][0]:
-        return steps
-    return f"{steps}\n\nA step's CUDA graph alone:\n\n{markdown(*timings(results, 'graphs_ms'))}"
+        row.append(f"{logprob_distance(result, first):.4f}")
+    parts = [
+        markdown([*header, "logprobs' distance"], rows),
+        markdown(*timings(results, "rounds_ms")),
+    ]
+    if first["graphs_ms"][0]:
+        parts += ["A step's CUDA graph alone:", markdown(*timings(results, "graphs_ms"))]
+    return "\n\n".join(parts)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    everyone = [*PEERS, *INPUT_FORMATS]
     parser.add_argument("model", metavar="MODEL", help=f"{', '.join(SIZES)} or a folder")
-    parser.add_argument("--kernels", nargs="+", choices=everyone, default=everyone)
+    parser.add_argument("--kernels", nargs="+", choices=[*PEERS, *OURS])
     parser.add_argument("--batches", nargs="+", type=int, default=[1, 16, 128])
     parser.add_argument("--prefill", nargs=2, type=int, default=[16, 512], metavar=("N", "LENGTH"))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--configs", help="the op-config file, which gets what it lacks")
     parser.add_argument("--untuned", action="store_true", help="tune nothing")
+    parser.add_argument("--only-loading", action="store_true", help="compile and run nothing")
     parser.add_argument("--engine-args", type=json.loads, default={}, help="JSON, for vllm.LLM")
     parser.add_argument("--json", type=Path)
     args = parser.parse_args()
@@ -316,22 +398,20 @@ def main() -> int:
         parser.error(f"MODEL is {args.model}; give a folder, or one of {', '.join(SIZES)}")
     if min(args.rounds, *args.batches, *args.prefill) < 1:
         parser.error("--rounds, --batches and --prefill must be at least 1")
-    with tempfile.TemporaryDirectory() as scratch:
+    if args.kernels is None:
+        args.kernels = [*PEERS, "paddle_tune", "paddle_tune_fp8"]
+        args.kernels += [f"paddle_tune{UNTUNED}"] * (not args.untuned and not args.only_loading)
+    args.kernels = list(dict.fromkeys(args.kernels))
+    with tempfile.TemporaryDirectory() as scratch, engines(args) as pipes:
         folder = Path(scratch if args.model in SIZES else args.model)
         if args.model in SIZES:
             write_model(folder, args.model)
-        top_k = Checkpoint(folder).config.get("num_experts_per_tok", 1)
-        tokens = [*args.batches, args.prefill[0] * args.prefill[1]]
-        for kernels in () if args.untuned else sorted(INPUT_FORMATS.keys() & args.kernels):
+            progress("the model is written")
+        if not args.untuned:
             args.configs = args.configs or f"{scratch}/op_configs.txt"
-            paddle_tune.ensure_tuned(
-                folder,
-                server="vllm",
-                input_format=INPUT_FORMATS[kernels],
-                m=sorted({*tokens, *(top_k * it for it in tokens)}),
-                output=args.configs,
-            )
-        results = measure(folder, args)
+            tune(folder, args)
+            progress("tuned")
+        results = measure(pipes, folder, args)
     if args.json:
         args.json.write_text(json.dumps({"model": args.model, "kernels": results}))
     if results:
