@@ -27,10 +27,11 @@ class _Plan(NamedTuple):
 def fuse(module: torch.nn.Module, names: GatedForward, activation: Activation, run: Run) -> None:
     children = *names.inputs, names.activation, names.down
     kinds = tuple((it, type(getattr(module, it))) for it in children)
-    module.__class__ = _fused_class(type(module), _Plan(names, activation, run, kinds))
+    base: Any = type(module)
+    module.__class__ = _fused_class(base, _Plan(names, activation, run, kinds))
 
 
-def is_plain(module: torch.nn.Module, kind: type) -> bool:
+def is_plain(module: Any, kind: Any) -> bool:
     """Whether a call of it is only that class's forward."""
     if type(module) is not kind or module._forward_pre_hooks or module._forward_hooks:
         return False

@@ -52,7 +52,7 @@ def completed_mlp(layer: torch.nn.Module) -> Any:
 
 def fuse_mlp(module: Any, dtype: str) -> None:
     """Raises NotServed unless the op computes what the module does."""
-    kind = type(module)
+    kind: Any = type(module)
     if own := vars(module).get("forward"):  # As vLLM's transformers backend rewrites it.
         if getattr(own, "__self__", None) is not module:
             raise NotServed("its forward is wrapped")
