@@ -10,18 +10,28 @@ namespace paddle_tune::moe {
 namespace {
 
 using namespace few_tokens;
+using gemm::Format;
 
 // The grouped GEMMs stream weights faster. With more than this for each multiprocessor to read,
 // that makes up for their further launches.
 constexpr int64_t kMostProcessorBytes = 1 << 20;
 
+bool takes_fp8(const gemm::CheckedWeight& weight) { return weight.variant.packing->takes_fp8; }
+
+bool has_loop(const gemm::CheckedWeight& weight) {
+  const gemm::Packing& packing = *weight.variant.packing;
+  if (!packing.takes_fp8) return packing.is_portable;
+  return packing.format == Format::kInt4 || packing.format == Format::kMxfp4 ||
+         packing.format == Format::kE4m3;
+}
+
 bool suits(const MlpWeights& weights, int64_t choices, const DeviceInfo& device) {
   if (device.compute_capability != 90 || choices > kMostChoices) return false;
+  if (takes_fp8(weights.gate_up) != takes_fp8(weights.down)) return false;
   int64_t bytes = 0;
   for (const gemm::CheckedWeight* weight : {&weights.gate_up, &weights.down}) {
-    const gemm::Packing& packing = *weight->variant.packing;
-    if (packing.takes_fp8 || !packing.is_portable || weight->k % (kStageK / 2)) return false;
-    bytes += weight->n * weight->k * packing.bits() / 8;
+    if (!has_loop(*weight) || weight->k % (kStageK / 2)) return false;
+    bytes += weight->n * weight->k * weight->variant.packing->bits() / 8;
   }
   return choices * bytes <= kMostProcessorBytes * device.processors;
 }
@@ -30,20 +40,28 @@ Params with_gemm(Params p, const gemm::CheckedWeight& weight) {
   const gemm::Matrix matrix = weight.matrix();
   const std::optional<Tensor>& bias = weight.weight.bias;
   p.codes = static_cast<const char*>(matrix.codes);
-  p.channel_scales = static_cast<const float*>(matrix.scale);
+  p.scale_dtype = matrix.scale_dtype;
   if (bias) p.bias = bias->data, p.bias_dtype = bias->dtype;
   p.format = *weight.variant.packing->format;
   p.n = weight.n;
   p.k = weight.k;
   p.groupsize = matrix.groupsize;
-  const bool is_e2m1 = p.format == gemm::Format::kE2m1;
+  const bool is_e2m1 = p.format == Format::kE2m1 || p.format == Format::kMxfp4;
   const int row_k = is_e2m1       ? gemm::mixed_input::e2m1::kScaleRowK
                     : p.groupsize ? p.groupsize
                                   : kStageK;
   p.group_rows = ceil_div(p.k, row_k);
   p.group_row_shift = __builtin_ctz(row_k);
-  p.scales = {static_cast<const char*>(matrix.group_scales), is_e2m1 ? row_k / p.groupsize : 2};
-  p.zero_points = {static_cast<const char*>(matrix.zero_points), 1};
+  const auto bytes = [](const void* data) { return static_cast<const char*>(data); };
+  if (weight.variant.packing->has_channel_scale(p.groupsize)) {
+    p.channel_scales = bytes(matrix.scale);
+    p.scales = {bytes(matrix.group_scales), is_e2m1 ? row_k / p.groupsize : 2};
+    p.zero_points = {bytes(matrix.zero_points), 1};
+  } else {
+    const int scale_bytes = size_of(p.scale_dtype);
+    p.scales = {bytes(matrix.scale), scale_bytes};
+    p.zero_points = {bytes(matrix.zero_points), scale_bytes};
+  }
   p.code_bytes = 2 * kStageK * weight_bits(p.format);
   p.strip_bytes = 2 * p.k * weight_bits(p.format);
   return p;
@@ -71,6 +89,8 @@ cuda::Grid plan(bool is_gate_up, Params& p, const DeviceInfo& device) {
   p.x_offset = take((is_gate_up ? p.most_rows : p.choices) * p.x_pitch);
   p.channel_scales_offset = take(segments * strip_floats);
   p.sums_offset = take((segments + warps) * p.most_rows * strip_floats);
+  p.weights_offset = take(kMostChoices * sizeof(float));
+  p.row_scales_offset = take((kMostChoices + warps) * sizeof(float));
   return {ctas, 32 * warps, bytes};
 }
 
@@ -81,8 +101,9 @@ bool run_few_tokens(const MlpWeights& weights, const Tensor& x, const Tensor& to
   const DeviceInfo& device = context.device;
   if (!suits(weights, topk_ids.shape.elements(), device)) return false;
   Params layer = {};
-  layer.ids = static_cast<const int32_t*>(topk_ids.data);
-  layer.id_stride = size_of(topk_ids.dtype) / sizeof(int32_t);
+  layer.x_dtype = x.dtype;
+  layer.ids.values = static_cast<const int32_t*>(topk_ids.data);
+  layer.ids.stride = size_of(topk_ids.dtype) / sizeof(int32_t);
   layer.weights = topk_weights.data;
   layer.weight_dtype = topk_weights.dtype;
   layer.out_dtype = out.dtype;
@@ -100,14 +121,17 @@ bool run_few_tokens(const MlpWeights& weights, const Tensor& x, const Tensor& to
   }
 
   Workspace& workspace = context.workspace;
-  const bool is_float16 = x.dtype == DType::kFloat16;
+  const DType dtype = takes_fp8(weights.down) ? DType::kFloat8E4M3 : x.dtype;
+  const Kernels kernels = kernels_for(dtype);
+  const bool is_float16 = dtype == DType::kFloat16;
   const int64_t values = layer.choices * down.k;
-  const auto hidden = workspace.reserve(values * size_of(x.dtype));
+  const auto hidden =
+      workspace.reserve(values * size_of(dtype == x.dtype ? dtype : DType::kFloat32));
   const auto unscaled = workspace.reserve(is_float16 ? values * sizeof(float) : 0);
   const auto row_scales = workspace.reserve(is_float16 ? layer.choices * sizeof(float) : 0);
   gate_up.x = static_cast<const char*>(x.data);
   gate_up.out = workspace.data(is_float16 ? unscaled : hidden);
-  cuda::launch_kernel(gate_up_kernel(x.dtype), &gate_up, first, device, context.options.stream);
+  cuda::launch_kernel(kernels.gate_up, &gate_up, first, device, context.options.stream);
   if (is_float16) {
     quantize_fp8::Args narrowing;
     narrowing.m = layer.choices;
@@ -121,7 +145,7 @@ bool run_few_tokens(const MlpWeights& weights, const Tensor& x, const Tensor& to
   }
   down.x = workspace.data<char>(hidden);
   down.out = out.data;
-  cuda::launch_kernel(down_kernel(x.dtype), &down, second, device, context.options.stream);
+  cuda::launch_kernel(kernels.down, &down, second, device, context.options.stream);
   return true;
 }
 

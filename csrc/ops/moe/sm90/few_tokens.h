@@ -1,10 +1,11 @@
-// A MoE layer of few tokens with 16-bit activations, where launches would cost more than the work.
+// A MoE layer of few tokens, where launches would cost more than the work.
 // It is two kernels, with no sort, scatter or combine, and no config:
 //
 //   gate_up   a CTA makes 16 activations for the choices of one expert, from x as it lies
 //   down      a CTA makes 16 channels of every token, from all the chosen experts
 //
-// float16 activations get their row scales from a third launch in between.
+// float16 activations get their row scales from a third launch in between. For weights that are
+// packed for fp8 x, each CTA quantises the rows that it reads.
 #pragma once
 
 #include "ops/moe/mlp.h"

@@ -26,12 +26,14 @@ __global__ void __launch_bounds__(kMostGateUpWarps* cuda::kWarpSize, 3)
   const int row = cuda::warp_index(), lane = cuda::lane_index();
   const int choice = choices.member(p, leader, row);
   if (choice < 0) return;
-  const float gate = products.value(0, expert, lane / kStripChannels, row, lane % kStripChannels);
+  float gate = products.value(0, expert, lane / kStripChannels, row, choice, lane % kStripChannels);
+  // As the grouped GEMM stores it, so that the activations round to the same e4m3 values.
+  if (T::kIsFp8) gate = __bfloat162float(__float2bfloat16(gate));
   const float up = __shfl_down_sync(cuda::kAllLanes, gate, kStripChannels);
   if (lane >= kStripChannels) return;
   const float value = p.activation(gate, up);
   const int64_t index = int64_t{choice} * width + strip * kStripChannels + lane;
-  if constexpr (T::kX == DType::kFloat16) {
+  if constexpr (T::kIsFp8 || T::kIsNarrowed) {
     static_cast<float*>(p.out)[index] = value;
   } else {
     static_cast<__nv_bfloat16*>(p.out)[index] = __float2bfloat16(value);
@@ -44,14 +46,19 @@ __global__ void __launch_bounds__(kMostDownWarps* cuda::kWarpSize, 2)
   extern __shared__ __align__(128) char shared[];
   // All but x was written before gate_up, which lets this kernel start only after its own wait.
   const int lane = cuda::lane_index();
+  const bool has_weight = threadIdx.x < p.choices;
+  const float weight = has_weight ? router_weight(p.weights, p.weight_dtype, lane) : 0;
   Choices choices{Choices::expert_of(p, lane)};
-  const float weight = router_weight(p.weights, p.weight_dtype, min(lane, p.choices - 1));
+  float* const weights = reinterpret_cast<float*>(shared + p.weights_offset);
+  if (has_weight) weights[lane] = weight;
   choices.same = __match_any_sync(cuda::kAllLanes, choices.expert);
-  const int row = choices.row(p, lane);
-  choices.leaders = __ballot_sync(cuda::kAllLanes, choices.expert < p.experts && row == 0);
+  choices.leaders =
+      __ballot_sync(cuda::kAllLanes, choices.expert < p.experts && choices.row(p, lane) == 0);
   SegmentProducts<T> products(p, shared, choices, blockIdx.x);
   products.run();
 
+  // From the lane's index anew, which leaves run() a register.
+  const int row = choices.row(p, cuda::lane_index());
   const int leader = 31 - __clz(choices.same & choices.leaders & (~0u >> (31 - lane)));
   const int segment = __popc(choices.leaders & ((1u << (leader & 31)) - 1));
   const int own = lane % kStripChannels;
@@ -61,12 +68,9 @@ __global__ void __launch_bounds__(kMostDownWarps* cuda::kWarpSize, 2)
     const int choice = at / kStripChannels;
     const auto its = [&](auto value) { return __shfl_sync(cuda::kAllLanes, value, choice); };
     const int expert = its(choices.expert), its_segment = its(segment), its_row = its(row);
-    float share = its(weight);
-    if (expert < p.experts) {
-      const float row_scale = T::kX == DType::kFloat16 ? __ldcg(p.row_scales + choice) : 1;
-      share *= products.value(its_segment, expert, 0, its_row, own, row_scale);
-    }
-    shares[at] = expert < p.experts ? share : 0;
+    shares[at] = expert < p.experts ? weights[choice] * products.value(its_segment, expert, 0,
+                                                                       its_row, choice, own)
+                                    : 0;
   }
   __syncthreads();
 #pragma unroll 1
@@ -84,18 +88,17 @@ __global__ void __launch_bounds__(kMostDownWarps* cuda::kWarpSize, 2)
   }
 }
 
-}  // namespace
-
-const void* gate_up_kernel(DType x_dtype) {
-  return reinterpret_cast<void*>(x_dtype == DType::kFloat16
-                                     ? gate_up<StripTile<DType::kFloat16, true>>
-                                     : gate_up<StripTile<DType::kBFloat16, true>>);
+template <DType kX>
+Kernels kernels_of() {
+  return {reinterpret_cast<void*>(gate_up<StripTile<kX, true>>),
+          reinterpret_cast<void*>(down<StripTile<kX, false>>)};
 }
 
-const void* down_kernel(DType x_dtype) {
-  return reinterpret_cast<void*>(x_dtype == DType::kFloat16
-                                     ? down<StripTile<DType::kFloat16, false>>
-                                     : down<StripTile<DType::kBFloat16, false>>);
+}  // namespace
+
+Kernels kernels_for(DType dtype) {
+  if (dtype == DType::kFloat8E4M3) return kernels_of<DType::kFloat8E4M3>();
+  return dtype == DType::kFloat16 ? kernels_of<DType::kFloat16>() : kernels_of<DType::kBFloat16>();
 }
 
 }  // namespace paddle_tune::moe::few_tokens

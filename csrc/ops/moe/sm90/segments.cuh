@@ -2,11 +2,11 @@
 // a few of its choices. The stages of all segments form one sequence, of which each warp takes an
 // equal run. A warp copies its run's scales and x at the start, and streams the codes through a
 // ring of its own. So warps meet only at the end, to add their sums in a fixed order.
+// Only an x that must be quantised is the work of the whole CTA.
 #pragma once
 
-#include "gemm/fragment.cuh"
-#include "gemm/sm80/sixteen_bit_loops.cuh"
-#include "ops/moe/sm90/params.h"
+#include "gemm/scheduler/dense.cuh"
+#include "ops/moe/sm90/quantized_rows.cuh"
 
 namespace paddle_tune::moe::few_tokens {
 
@@ -36,10 +36,8 @@ struct Choices {
 
   // Past L1, since down reads it before it waits.
   __device__ static int expert_of(const Params& p, int choice) {
-    const int* const id = p.ids + min(choice, p.choices - 1) * p.id_stride;
-    const unsigned low = cuda::load_past_l1(id);
-    const unsigned high = cuda::load_past_l1_if(p.id_stride > 1, id + 1);
-    return high || choice >= p.choices ? p.experts : min(low, p.experts);
+    const unsigned id = gemm::routing_value(p.ids, min(choice, p.choices - 1));
+    return choice < p.choices ? min(id, p.experts) : p.experts;
   }
 
   // This lane's choice is the given row of its segment.
@@ -64,8 +62,11 @@ struct Choices {
 // segment, and the rows of x that this needs. down has one strip, and a row for every choice.
 template <DType kXType, bool kIsGateUp>
 struct StripTile {
-  static constexpr DType kX = kXType;
-  static constexpr bool kGated = kIsGateUp;
+  static constexpr bool kGated = kIsGateUp, kIsFp8 = kXType == DType::kFloat8E4M3;
+  static constexpr DType kX = kIsFp8 ? DType::kFloat16 : kXType;  // In shared memory.
+  // Whether a launch in between narrows the activations. For fp8, down does.
+  static constexpr bool kIsNarrowed = kXType == DType::kFloat16;
+  using Loops = std::conditional_t<kIsFp8, Fp8Loops, SixteenBitLoops>;
   static constexpr int kStrips = kGated ? 2 : 1, kChunks = 1, kChunksALoad = 1, kSpan = kStageK;
   using Sums = float[kStrips][1][4];
 };
@@ -114,31 +115,31 @@ class SegmentProducts {
 
   // down waits for the previous kernel in here, once it has asked for all but x.
   __device__ void run() {
-    fetch_codes(ring());
-    for_each_part([&](const Cursor& at, int segment, int stages) {
-      fetch_scales(at, segment, stages);
-      if (T::kGated) fetch_x(at, stages);
-    });
-#pragma unroll 1
-    for (int i = 1; i < kStages; ++i) {
-      cuda::commit_async_copies();
-      fetch_codes(ring() + i * stage_bytes());
-    }
     if constexpr (!T::kGated) {
+      fill_ring();
       cuda::wait_for_previous_kernel();
       cuda::let_next_kernel_start();
-      for_each_part([&](const Cursor& at, int, int stages) { fetch_x(at, stages); });
     }
-    cuda::commit_async_copies();
-    if constexpr (!T::kGated) cuda::wait_for_async_copies<0>();
-    SixteenBitLoops::multiply(p_, *this);
+    if constexpr (T::kIsFp8) {
+      // Loads return in order, so x is asked for before the weights.
+      auto rows = quantized_rows();
+      if (T::kGated) fill_ring();
+      rows.finish(shared_);
+    } else if constexpr (T::kGated) {
+      fill_ring();
+    } else {
+      for_each_part([&](const Cursor& at, int, int stages) { fetch_x(at, stages); });
+      cuda::commit_async_copies();
+      cuda::wait_for_async_copies<0>();
+    }
+    T::Loops::multiply(p_, *this);
     cuda::wait_for_async_copies<0>();
     __syncthreads();
   }
 
-  // After run(), by any thread: the product with its scale, and the bias.
-  __device__ float value(int segment, int expert, int strip, int row, int channel,
-                         float row_scale = 1) const {
+  // After run(), by any thread: the product with its scales, and the bias.
+  __device__ float value(int segment, int expert, int strip, int row, int choice,
+                         int channel) const {
     const int first = small_quotient(segment * segment_stages(), run_);
     const int last = small_quotient((segment + 1) * segment_stages() - 1, run_);
     float sum = 0;
@@ -149,9 +150,8 @@ class SegmentProducts {
         sum += warp + i <= last ? sums(segment + warp + i, strip, row)[channel] : 0;
       }
     }
-    const float* const scales = reinterpret_cast<float*>(shared_ + p_.channel_scales_offset);
-    sum = sum * SixteenBitLoops::divisor<T::kX>(p_) *
-          scales[(segment * T::kStrips + strip) * kStripChannels + channel] * row_scale;
+    sum = sum * T::Loops::template divisor<T::kX>(p_) * channel_scale(segment, strip, channel) *
+          row_scale(row, choice);
     if (!p_.bias) return sum;
     const int64_t index = int64_t{strip_of(expert, strip)} * kStripChannels + (channel & ~1);
     const float2 pair = cuda::load_global_pair(p_.bias, index, p_.bias_dtype);
@@ -192,6 +192,8 @@ class SegmentProducts {
         stage.zero_points += p_.zero_points.stage_bytes;
       }
       keep(sums);
+      if (T::kGated && T::kIsFp8)
+        break;  // Its one segment is done, and saying so spares registers.
     }
   }
 
@@ -211,6 +213,54 @@ class SegmentProducts {
   __device__ unsigned strips() const { return p_.n / unsigned{kStripChannels}; }
   __device__ unsigned strip_of(unsigned matrix, int strip) const {
     return matrix * strips() + strip_ + strip * (strips() / 2);
+  }
+
+  __device__ DType scale_dtype() const { return T::kIsFp8 ? p_.scale_dtype : DType::kFloat32; }
+  __device__ bool has_channel_scales() const { return !T::kIsFp8 || p_.channel_scales; }
+
+  __device__ float channel_scale(int segment, int strip, int channel) const {
+    if (!has_channel_scales()) return 1;
+    const char* const scales = shared_ + p_.channel_scales_offset +
+                               (segment * T::kStrips + strip) * kStripChannels * sizeof(float);
+    if (scale_dtype() == DType::kFloat32) return reinterpret_cast<const float*>(scales)[channel];
+    return cuda::unpack_pair(reinterpret_cast<const uint16_t*>(scales)[channel], scale_dtype()).x;
+  }
+
+  __device__ float row_scale(int row, int choice) const {
+    if constexpr (T::kIsFp8) {
+      return reinterpret_cast<float*>(shared_ + p_.row_scales_offset)[T::kGated ? row : choice];
+    }
+    return T::kIsNarrowed && !T::kGated ? __ldcg(p_.row_scales + choice) : 1;
+  }
+
+  __device__ auto quantized_rows() const {
+    if constexpr (T::kGated) {
+      const int leader = start_.leader();
+      const int members = __popc(__shfl_sync(cuda::kAllLanes, choices_.same, leader) >> leader);
+      return QuantizedRows<false>(p_, min(members, p_.most_rows), [&](int row) {
+        const int choice = choices_.member(p_, leader, row);
+        return choice < 0 ? -1 : small_quotient(choice, p_.top_k);
+      });
+    } else {
+      return QuantizedRows<true>(p_, p_.choices, [&](int choice) {
+        return choices_.expert_at(choice) < p_.experts ? choice : -1;
+      });
+    }
+  }
+
+  // A group of copies for each stage. The first also has the scales, and gate_up's 16-bit x.
+  __device__ void fill_ring() {
+    fetch_codes(ring());
+    for_each_part([&](const Cursor& at, int segment, int stages) {
+      fetch_scales(at, segment, stages);
+      if (T::kGated && !T::kIsFp8) fetch_x(at, stages);
+    });
+    cuda::commit_async_copies();
+#pragma unroll 1
+    for (int i = 1; i < kStages; ++i) {
+      fetch_codes(ring() + i * stage_bytes());
+      cuda::commit_async_copies();
+    }
   }
 
   // Calls use(its start, its segment, its stages) for the run's share of each segment.
@@ -274,11 +324,12 @@ class SegmentProducts {
     };
     fetch(p_.scales);
     fetch(p_.zero_points);
-    const float* const scales =
-        p_.channel_scales + int64_t{strip_of(expert, lane_ / 4)} * kStripChannels + lane_ % 4 * 4;
-    copy_piece_if(at.stage == 0 && lane_ < 4 * T::kStrips,
-                  address(p_.channel_scales_offset) + 16 * (4 * segment * T::kStrips + lane_),
-                  reinterpret_cast<const char*>(scales));
+    if (!has_channel_scales()) return;
+    const unsigned pieces = scale_dtype() == DType::kFloat32 ? 4 : 2, piece = lane_ % 4;
+    copy_piece_if(
+        at.stage == 0 && lane_ < 4 * T::kStrips && piece < pieces,
+        address(p_.channel_scales_offset) + 16 * (4 * segment * T::kStrips + lane_),
+        p_.channel_scales + uint64_t{strip_of(expert, lane_ / 4)} * (16 * pieces) + 16 * piece);
   }
 
   __device__ void fetch_x(const Cursor& at, int stages) const {
