@@ -71,9 +71,6 @@ cuda::Prefetch Launch::prefetch(int tiles_n, int k_stages, int stage_weight_byte
 }
 
 Fusion chosen_fusion(const Config& config, Fusion usual) {
-  if (getenv("PT_FORCE")) usual = {true, true};     // DEV
-  if (getenv("PT_APART")) usual.activates = false;  // DEV
-  if (getenv("PT_SCATTER")) usual.gathers = false;  // DEV
   return {!config.get("activates_apart", !usual.activates),
           !config.get("scatters", !usual.gathers)};
 }

@@ -118,7 +118,6 @@ void Gemm::fuse([[maybe_unused]] Fusion wanted, const Activation& activation) {
 #ifdef PADDLE_TUNE_CUDA
   const Config& config = mixed_ ? mixed_->config() : block_->config();
   if (config.kernel != mixed_input::wgmma_family().kernel()) return;
-  wanted.sorts &= !getenv("PT_SORT");  // DEV
   if (mixed_) {
     fusion_ = wgmma_fusion(config, mixed_problem(*this, m_, all_rows_), wanted, context_.device);
   } else {

@@ -10,8 +10,9 @@
 
 namespace paddle_tune::gemm::mixed_input {
 
-// A compiled instance: one of its tiles, a weight format and a scale mode.
-template <int kIndex, class WeightFormat, int kGroupsizeOrZero, bool kZerosInLoop>
+// A compiled instance: one of its tiles, a weight format, a scale mode and its stores.
+template <int kIndex, class WeightFormat, int kGroupsizeOrZero, bool kZerosInLoop,
+          bool kHasGatedStore>
 struct Shape {
   using Weights = WeightFormat;  // See formats/sm90/weights.cuh.
 
@@ -46,7 +47,7 @@ struct Shape {
   static constexpr int kDecodeScaleBytes = Weights::kDecodeScales.bytes;
   static constexpr int kScaleRows = kScaleK ? kStageValues / kScaleK : 0;
   static constexpr bool kInlineZeros = kZerosInLoop;
-  static constexpr bool kActivates = Weights::kActivates, kSorts = kActivates && kTile.can_sort();
+  static constexpr bool kActivates = kHasGatedStore, kSorts = kActivates && kTile.can_sort();
   static constexpr bool kZeroStages = kGroupsize > 0 && !kNarrow;
 
   // The registers that a consumer has left beside this many sets of an MMA tile's sums.
@@ -80,7 +81,7 @@ struct Cta : cuda::ClusterPlace {
 
   template <class S>
   __device__ bool is_gated() const {
-    return S::kActivates && p.output.is_gated;
+    return S::kActivates && (S::kNarrow || p.output.is_gated);  // See instance.cuh.
   }
 
   // With each stage.

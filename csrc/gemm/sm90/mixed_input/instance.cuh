@@ -8,17 +8,24 @@
 
 namespace paddle_tune::gemm::mixed_input {
 
-// Where group sums are scaled, narrow tiles have a second kernel for zero points.
+// Where group sums are scaled, narrow tiles have a second kernel for zero points. They also have
+// one for the gated store, since even jumping over its code costs a short call 0.3 us.
 template <class Kernels, class Weights, int kGroupsize, int kIndex>
 void register_tile(Instances& instances, bool zero_points) {
-  constexpr Tile kTile = Shape<kIndex, Weights, kGroupsize, false>::kTile;
+  constexpr Tile kTile = Shape<kIndex, Weights, kGroupsize, false, false>::kTile;
   Kernel& kernel = instances.kernels[kIndex];
   kernel.tile = kTile;
   if constexpr (kTile.adaptive == Kernels::kAdaptive && Weights::has_tile(kTile, kGroupsize)) {
     if (!zero_points || !kTile.is_narrow() || kGroupsize == 0) {
-      kernel.function = Kernels::template of<Shape<kIndex, Weights, kGroupsize, false>>();
+      constexpr bool kSharesKernel = Weights::kActivates && !kTile.is_narrow();
+      kernel.function =
+          Kernels::template of<Shape<kIndex, Weights, kGroupsize, false, kSharesKernel>>();
+      if constexpr (Weights::kActivates) {
+        kernel.gated_function =
+            Kernels::template of<Shape<kIndex, Weights, kGroupsize, false, true>>();
+      }
     } else if constexpr (kGroupsize > 0 && kTile.is_narrow() && kTile.can_sum_x()) {
-      kernel.function = Kernels::template of<Shape<kIndex, Weights, kGroupsize, true>>();
+      kernel.function = Kernels::template of<Shape<kIndex, Weights, kGroupsize, true, false>>();
     }
   }
 }

@@ -12,7 +12,8 @@ namespace paddle_tune::gemm::mixed_input {
 
 struct Kernel {
   Tile tile;
-  const void* function = nullptr;  // Null where that tile is not compiled.
+  const void* function = nullptr;        // Null where that tile is not compiled.
+  const void* gated_function = nullptr;  // For a call that activates.
 };
 
 // Those for one weight format, type of x and scale mode.

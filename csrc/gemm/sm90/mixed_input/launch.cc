@@ -131,7 +131,7 @@ void launch(const Choice& choice, const Args& args, const DeviceInfo& device, St
   if (problem.scales_group_sums()) map_scales(choice, args, p);
   if (instances.decode_scales.k) map_decode_scales(tile, instances, args, p);
   cuda::launch_kernel(
-      choice.kernel->function, &p,
+      args.fusion.activates ? choice.kernel->gated_function : choice.kernel->function, &p,
       {int64_t{p.clusters} * cluster.size(), tile.threads(), p.shared.total, cluster.size()},
       device, stream);
 }

@@ -26,7 +26,8 @@ class Producer {
     cuda::prefetch_until(cta_.barriers().started(), stages, p_.prefetch, [&](int i) {
       for_each_weight_box(work, first_ + i,
                           [&](int, cuda::Coordinates at) { cuda::prefetch_box(p_.weight, at); });
-      const auto prefetch_scales = S::kActivates ? cuda::prefetch_parts : cuda::prefetch_box;
+      const auto prefetch_scales =
+          S::Weights::kActivates ? cuda::prefetch_parts : cuda::prefetch_box;
       if (cta_.has_groups<S>()) prefetch_scales(p_.scale, scales_at(work, first_ + i));
       if (cta_.loads_zero_points<S>()) prefetch_scales(p_.zero_points, scales_at(work, first_ + i));
     });
@@ -86,7 +87,8 @@ class Producer {
 
   __device__ static void load_scales(uint32_t to, const CUtensorMap& map, cuda::Coordinates at,
                                      uint32_t full) {
-    S::kActivates ? cuda::load_parts(to, map, at, full) : cuda::load_box(to, map, at, full);
+    S::Weights::kActivates ? cuda::load_parts(to, map, at, full)
+                           : cuda::load_box(to, map, at, full);
   }
 
   template <class Move>

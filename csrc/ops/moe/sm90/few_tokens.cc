@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "cuda/launch.h"
+#include "cuda/tiling.h"
 #include "gemm/formats/e2m1/layout.h"
 #include "ops/moe/sm90/params.h"
 
@@ -13,8 +14,8 @@ using namespace few_tokens;
 using gemm::Format;
 
 // The grouped GEMMs stream weights faster. With more than this for each multiprocessor to read,
-// that makes up for their further launches.
-constexpr int64_t kMostProcessorBytes = 1 << 20;
+// that makes up for their further launches. With fp8 x, each CTA here also quantises its rows.
+constexpr int64_t kMostProcessorBytes = 1 << 20, kMostProcessorBytesForFp8 = 1 << 19;
 
 bool takes_fp8(const gemm::CheckedWeight& weight) { return weight.variant.packing->takes_fp8; }
 
@@ -33,7 +34,8 @@ bool suits(const MlpWeights& weights, int64_t choices, const DeviceInfo& device)
     if (!has_loop(*weight) || weight->k % (kStageK / 2)) return false;
     bytes += weight->n * weight->k * weight->variant.packing->bits() / 8;
   }
-  return choices * bytes <= kMostProcessorBytes * device.processors;
+  const int64_t most = takes_fp8(weights.down) ? kMostProcessorBytesForFp8 : kMostProcessorBytes;
+  return choices * bytes <= most * device.processors;
 }
 
 Params with_gemm(Params p, const gemm::CheckedWeight& weight) {
@@ -74,7 +76,8 @@ cuda::Grid plan(bool is_gate_up, Params& p, const DeviceInfo& device) {
   // The warps that keep a multiprocessor busy. Two strips give each of gate_up's more to overlap.
   const int wanted = is_gate_up ? 7 : 20, most = is_gate_up ? kMostGateUpWarps : kMostDownWarps;
   int warps = kMostRows;
-  while (warps < most && ctas * warps < wanted * device.processors) warps *= 2;
+  const int share = ceil_div(ctas, device.processors);
+  while (warps < most && share * warps < wanted) warps *= 2;
 
   const int stages = ceil_div(p.k, kStageK), strip_floats = strips * 16 * sizeof(float);
   int bytes = warps * kStages * strips * p.code_bytes;
@@ -91,7 +94,11 @@ cuda::Grid plan(bool is_gate_up, Params& p, const DeviceInfo& device) {
   p.sums_offset = take((segments + warps) * p.most_rows * strip_floats);
   p.weights_offset = take(kMostChoices * sizeof(float));
   p.row_scales_offset = take((kMostChoices + warps) * sizeof(float));
-  return {ctas, 32 * warps, bytes};
+  // CTAs that start beside the previous kernel would crowd the first multiprocessors with room. So
+  // each takes too much shared memory for more than their share to fit.
+  const int too_much =
+      device.shared_bytes_per_processor / (share + 1) - cuda::kReservedSharedBytes + 1;
+  return {ctas, 32 * warps, std::max(bytes, round_up(too_much, 128))};
 }
 
 }  // namespace

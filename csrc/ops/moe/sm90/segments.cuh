@@ -18,16 +18,6 @@ __device__ __forceinline__ int small_quotient(int value, int divisor) {
   return __fdividef(value + 0.5f, divisor);
 }
 
-// As cuda::copy_async, but without a branch around it.
-__device__ __forceinline__ void copy_piece_if(bool condition, uint32_t to, const char* from,
-                                              bool in_bounds = true) {
-  asm volatile(
-      "{ .reg .pred p, past; setp.ne.b32 p, %2, 0; setp.eq.b32 past, %3, 0;"
-      "  @p cp.async.cg.shared.global [%0], [%1], 16, past; }" ::"r"(to),
-      "l"(from), "r"(int{condition}), "r"(int{in_bounds})
-      : "memory");
-}
-
 // The routing, as every warp holds it: a choice in each lane. Masks have a bit for each choice.
 struct Choices {
   int expert;        // `experts` itself if the choice has none.
@@ -292,8 +282,8 @@ class SegmentProducts {
       const char* const from = codes_ + uint64_t{strip * (strips() / 2)} * p_.strip_bytes;
 #pragma unroll
       for (int at = 0; at < (kMatrices ? kMatrices : 2) * 1024; at += 512) {
-        copy_piece_if(fetched_.left > 0 && at < bytes, to + strip * bytes + at, from + at,
-                      is_whole || 2 * at < bytes);
+        cuda::copy_async_if(fetched_.left > 0 && at < bytes, to + strip * bytes + at, from + at,
+                            is_whole || 2 * at < bytes);
       }
     }
     codes_ += bytes;
@@ -319,14 +309,14 @@ class SegmentProducts {
             strip_of(expert * p_.group_rows + row, (piece >> shift) % T::kStrips);
         const char* const from = array.data + uint64_t{strip} * (16u << shift) +
                                  16 * (piece & (array.channel_bytes - 1));
-        copy_piece_if(true, to + 16 * piece, from, row < p_.group_rows);
+        cuda::copy_async_if(true, to + 16 * piece, from, row < p_.group_rows);
       }
     };
     fetch(p_.scales);
     fetch(p_.zero_points);
     if (!has_channel_scales()) return;
     const unsigned pieces = scale_dtype() == DType::kFloat32 ? 4 : 2, piece = lane_ % 4;
-    copy_piece_if(
+    cuda::copy_async_if(
         at.stage == 0 && lane_ < 4 * T::kStrips && piece < pieces,
         address(p_.channel_scales_offset) + 16 * (4 * segment * T::kStrips + lane_),
         p_.channel_scales + uint64_t{strip_of(expert, lane_ / 4)} * (16 * pieces) + 16 * piece);
@@ -343,7 +333,7 @@ class SegmentProducts {
       const char* const from = p_.x + uint64_t{source} * (2u * p_.k);
 #pragma unroll 1
       for (int byte = first + 16 * lane_; byte < end; byte += 16 * cuda::kWarpSize) {
-        copy_piece_if(true, x_row(choice, row) + byte, from + byte, byte < 2 * p_.k);
+        cuda::copy_async_if(true, x_row(choice, row) + byte, from + byte, byte < 2 * p_.k);
       }
     }
   }
