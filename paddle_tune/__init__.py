@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from paddle_tune.sweeping.lookup import BestConfigs
     from paddle_tune.tuning.startup import ensure_tuned
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "BestConfigs",
     "ConfigWarning",

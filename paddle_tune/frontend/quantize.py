@@ -24,7 +24,8 @@ class QuantizeOps(OpsBase[Tensor]):
         The scale is [...,N] per channel, or [...,ceil(K/groupsize),N] for a groupsize of 32, 64 or
         128. The method "absmax" makes it absmax / 7. "mse" also uses -8, and searches for the
         scale, of either sign, that leaves the least squared error. The work is done on the host,
-        and the results are on the device of `w`.
+        and the results are on the device of `w`. "absmax" rounds half away from zero. A scale that
+        `scale_dtype` cannot hold is an error.
         """
         if self.checked.text("method", method) not in _INT4_OPS:
             raise ValueError(f"method must be absmax or mse, not {excerpt(method)}")

@@ -61,6 +61,26 @@ def sweep(
     `reference` and `baseline` take `(shape, *inputs)`. A config that raises or is wrong is skipped.
     Without a reference, configs that disagree are an error. With one, saved winners are checked.
     A config that crashes, or hangs for `timeout` seconds, ends this process; a rerun skips it.
+
+    shapes, configs: a list of dicts, or a dict of lists for every combination. Values are
+        numbers, strings, bools, None or tuples. `configs` may be a function of the shape. The
+        first config stays unless another is clearly faster.
+    build: its callable may return a tuple of outputs. Zero any accumulator, and fix any seed.
+    inputs: returns a new tuple of arguments at each call.
+    reference: returns the right output, which must be finite, and may be NumPy's.
+    baseline, flops: a rival to check and time, and a shape's work, for TFLOPS figures.
+    tolerance: of the relative error, in norm and in largest value. Integers must match exactly.
+    output: the file, which can hold many kernels.
+    version: change it with the kernel, to tune again and retry configs that crashed.
+    force: tunes saved shapes again, as after adding configs.
+    exhaustive: times every config, not only those that fit the search's time.
+    device: "gpu", "cpu" or an ordinal. "auto" is torch's current GPU, else GPU 0, else the CPU.
+    on_stream: takes a CUDA stream's handle, and returns a context manager that launches on it.
+        That stream and a buffer of three times the L2 cache stay until the process ends.
+    notify: receives the notices in place of stderr.
+
+    Each result has `shape`, `config` (None if all failed), `us`, `tflops`, `baseline_us`,
+    `baseline_tflops`, `clock`, `timed`, `failures` and `resumed`.
     """
     sweep_entry.check_name(name, "the kernel's name")
     optional = {"inputs": inputs, "reference": reference, "baseline": baseline, "flops": flops}

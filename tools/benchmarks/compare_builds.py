@@ -3,6 +3,10 @@
 Each checkout holds its own built paddle_tune package, and gets its own process. Both run the config
 that the baseline chooses, on the same data, and their replays alternate. It needs torch, and fails
 if a regime is over 1% slower than in the baseline, a cell over 4%, or an output wrong.
+
+A cell that differs by over 2% gets the median of three trials, each in new processes. A build
+compared with itself differs by under 0.3% in a regime, and by 1.4% in its slowest cell. The matmul
+rows are cuBLASLt in both builds, and so show a run's noise.
 """
 
 import argparse

@@ -1,7 +1,11 @@
 """Times what a model gains: a few of its blocks, whole but for attention itself.
 
-It needs a GPU, torch and Triton, and tunes the keys that the op-config file lacks. The method is in
-docs/performance.md.
+It needs a GPU, torch and Triton, and tunes the keys that the op-config file lacks.
+
+One CUDA graph holds 4 blocks of Llama-3.1-8B, or 8 of Qwen3-30B-A3B. An elementwise kernel takes
+the place of attention, and there is no embedding or head, so a served model gains less. The norms,
+the router's top-k, and the peers' sort and combine are one Triton launch each. Each step of the
+last block is first checked against float64, on its own input.
 """
 
 import argparse
