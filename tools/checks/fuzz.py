@@ -1,5 +1,6 @@
 """Fuzzes all that parses outside data, and every op's call, guided by coverage. Needs atheris.
 
+State dicts are fuzzed only where torch is installed.
 Each input that raises anything but a clean refusal is saved, once for each place that raises.
 `sanitize.py fuzz` runs this on a core whose coverage and undefined behaviour count too.
 """

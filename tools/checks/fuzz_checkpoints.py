@@ -21,6 +21,7 @@ from paddle_tune.checkpoint import (
     read_experts,
     read_linear,
 )
+from paddle_tune.checkpoint.quantization import SETTINGS_FILES
 from paddle_tune.errors import InputError
 
 FOLDER, MLP = Path("checkpoint"), "model.layers.0.mlp"
@@ -95,8 +96,12 @@ def read_checkpoint(data: bytes) -> int:
         owners = [f"0.{it}_proj" for it in ("gate", "up", "down")] if name[:1] == "." else [""]
         if name.isascii():  # The library writes only valid text.
             tensors |= {f"{MLP}.experts.{owner}{name}": array for owner in owners}
-    _write(described.fields.get("config"), {"model.safetensors": save(tensors)})
-    return read_folder(described.fields.get("tp"), described.fields.get("ep"))
+    config, ranks = described.fields.get("config"), map(described.fields.get, ("tp", "ep"))
+    _write(config, {"model.safetensors": save(tensors)})
+    if isinstance(config, dict):  # As the vLLM plugin reads a layer.
+        with suppress(InputError):
+            _check_plain(plain_linear(Checkpoint.from_config(config).holding(tensors), LAYER))
+    return read_folder(*ranks)
 
 
 def _compressed(**weights: Any) -> dict[str, Any]:
@@ -159,6 +164,38 @@ def _layouts() -> list[tuple[dict[str, Any], dict[str, str]]]:
             {"gate_up_proj": "float8_e4m3fn E K N", "gate_up_proj_scale": "float32 E N"}
             | {"down_proj": "float8_e4m3fn E N/2 K", "down_proj_scale": "float32 E"},
         ),
+        (
+            {"quant_method": "auto-round", "packing_format": "auto_round:auto_awq", "sym": False}
+            | {"block_name_to_quantize": "model", "extra_config": {".*proj": {"group_size": 64}}},
+            {".qweight": "int32 K N/8"} | along_k,
+        ),
+        (
+            {"quant_method": "intel/auto-round", "backend": "auto_round", "group_size": 64}
+            | {"sym": False},
+            {".qweight": "int32 K/8 N"} | along_k,
+        ),
+        (
+            gptq | {"bits": 8, "sym": True, "checkpoint_format": "gptq_v2"},
+            {".qweight": "int32 K/4 N", ".scales": "float16 K/64 N", ".qzeros": "int32 K/64 N/4"},
+        ),
+        (
+            {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION"}
+            | {"quantized_layers": {MLP: {"quant_algo": "MXFP4"}}},
+            {".weight": "uint8 N K/2", ".weight_scale": "uint8 N K/32"},
+        ),
+        (
+            {"quant_method": "modelopt", "quant_algo": "FP8_PB_WO"},
+            {".weight": "float8_e4m3fn N K", ".weight_scale": "float32 N/128 1 K/128 1"},
+        ),
+        (
+            _compressed(type="float", strategy="tensor_group", group_size=16),
+            {".weight_packed": "uint8 N K/2", ".weight_scale": "float8_e4m3fn N K/16"}
+            | {".weight_global_scale": "float32 1"},
+        ),
+        (
+            {"quant_method": "fbgemm_fp8", "activation_scheme": "static"},
+            {".weight": "float8_e4m3fn N K", ".weight_scale": "float32", ".input_scale": "float32"},
+        ),
     ]
 
 
@@ -168,6 +205,7 @@ def checkpoints() -> list[bytes]:
     model["paddle_tune"] = {"family": "", "fused": {"down_proj": [1, 1]}}
     exponents = (".weight_scale", "gate_up_proj_scales", "down_proj_scales")
     values = {".g_idx": [0, 1]} | {name: [120, 121] for name in exponents}
+    values[".qzeros"] = [0x80808080 - 2**32]  # The only zero point of 8 bits that is read.
     return [
         seed(tensors, sizes, values, config=model | {"quantization_config": settings}, tp=2, ep=1)
         for settings, tensors in _layouts()
@@ -191,6 +229,21 @@ def read_header(data: bytes) -> int:
 
 def headers() -> list[bytes]:
     return [_SHARD[8:_HEADER_END]]
+
+
+def read_settings(data: bytes) -> int:
+    """As each of the files that may stand beside config.json, with or without its settings."""
+    count = 0
+    for name in SETTINGS_FILES:
+        for config in {}, {"quantization_config": AWQ}:
+            _write(config, {"model.safetensors": _SHARD, name: data})
+            count += read_folder()
+    return count
+
+
+def settings_files() -> list[bytes]:
+    modelopt = {"quantization": {"quant_algo": "W4A16_AWQ", "exclude_modules": ["lm_head"]}}
+    return [json.dumps(it).encode() for it in (AWQ | {"format": "gemm"}, modelopt)]
 
 
 def read_index(data: bytes) -> int:

@@ -9,6 +9,7 @@ import sys
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,6 +31,7 @@ from paddle_tune.sweeping.lookup import BestConfigs
 sys.path.append(str(Path(__file__).resolve().parent))  # runpy does not add this folder.
 import fuzz_calls
 import fuzz_checkpoints
+import fuzz_settings
 
 SAMPLES = Path(__file__).resolve().parents[2] / "tests" / "samples"
 CONFIG_FILES = sorted(it.name.removesuffix(".log.jsonl") for it in SAMPLES.glob("*.json.log.jsonl"))
@@ -243,4 +245,8 @@ TARGETS = {
     "checkpoint": Target(fuzz_checkpoints.read_checkpoint, fuzz_checkpoints.checkpoints),
     "shard_header": Target(fuzz_checkpoints.read_header, fuzz_checkpoints.headers),
     "shard_index": Target(fuzz_checkpoints.read_index, fuzz_checkpoints.indexes),
+    "settings_file": Target(fuzz_checkpoints.read_settings, fuzz_checkpoints.settings_files),
+    "vllm_settings": Target(fuzz_settings.read_vllm_settings, fuzz_settings.vllm_settings),
 }
+if find_spec("torch"):
+    TARGETS["state_dict"] = Target(fuzz_settings.read_state_dict, fuzz_settings.state_dicts)
