@@ -3,6 +3,7 @@
 Size 1 is a model's tune: 148 cells, or as many shapes of a sweep. The later jobs work on the file
 and the log of `tune`, whose worker answers at once, so that only the tuner's own cost is seen.
 growth_of_models.py has the jobs on checkpoints, weights and MoE layers, with their sizes.
+Those that load a whole model run only where transformers is installed.
 Each job runs in a process of its own. Exits with 1 if a cost grows much faster than its job.
 """
 
@@ -114,6 +115,10 @@ def command(*words: str) -> None:
         raise RuntimeError(f"{words[0]} exited with {status}: {errors.getvalue()[-500:]}")
 
 
+def tune_model(folder: str) -> None:
+    command("tune", folder, "--device", "cpu", "--m", "1", "16", "--output", f"{folder}.json")
+
+
 JOBS: dict[str, Callable[[int], object]] = {
     "tune": tune,
     "resume": tune,
@@ -130,7 +135,10 @@ JOBS: dict[str, Callable[[int], object]] = {
     "plan-model": lambda _: command(
         "fp8int4", "--model", growth_of_models.DEEP, "--device", "cpu", "--dry-run"
     ),
+    "tune-model-layers": lambda _: tune_model(growth_of_models.DEEP),
+    "tune-model-experts": lambda _: tune_model(growth_of_models.WIDE),
     **growth_of_models.JOBS,
+    **growth_of_models.LOADS,
 }
 
 
@@ -142,6 +150,8 @@ def usage() -> Cost:
 
 def cost_of(name: str, size: int, folder: str) -> Cost:
     os.chdir(folder)
+    if name in growth_of_models.LOADS:
+        growth_of_models.import_transformers()
     before = usage()
     JOBS[name](size)
     return Cost(*(end - start for start, end in zip(before, usage(), strict=True)))

@@ -4,6 +4,10 @@ import json
 import math
 import re
 from collections.abc import Callable
+from contextlib import redirect_stderr
+from importlib import import_module
+from importlib.util import find_spec
+from io import StringIO
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +28,7 @@ DEEP, WIDE = "many-layers", "many-experts"
 
 
 def write_checkpoint(folder: Path, layers: int, experts: int, side: int) -> None:
-    """AWQ, with a shard for each layer and a `dynamic` rule for each matrix."""
+    """A Qwen3-MoE in AWQ, with a shard for each layer and a `dynamic` rule for each matrix."""
     rng, groups = np.random.default_rng(0), side // GROUPSIZE
     matrix = {
         "qweight": rng.integers(2**31, size=(side, side // 8), dtype=np.int32),
@@ -33,6 +37,8 @@ def write_checkpoint(folder: Path, layers: int, experts: int, side: int) -> None
     }
     modules = [f"mlp.experts.{expert}.{it}" for expert in range(experts) for it in PROJECTIONS]
     modules += [f"self_attn.{it}_proj" for it in "qkvo"]
+    floats = {f"{it}_layernorm": (side,) for it in ("input", "post_attention")}
+    floats |= {f"self_attn.{it}_norm": (side // 2,) for it in "qk"} | {"mlp.gate": (experts, side)}
     folder.mkdir()
     homes: dict[str, str] = {}
     for layer in range(layers):
@@ -41,12 +47,19 @@ def write_checkpoint(folder: Path, layers: int, experts: int, side: int) -> None
             for module in modules
             for name, tensor in matrix.items()
         }
+        shapes = {f"model.layers.{layer}.{name}": shape for name, shape in floats.items()}
+        if layer == 0:
+            shapes |= {"model.embed_tokens": (side, side), "model.norm": (side,)}
+        tensors |= {f"{name}.weight": np.ones(shape, np.float16) for name, shape in shapes.items()}
         save_file(tensors, folder / f"{layer}.safetensors")
         homes |= dict.fromkeys(tensors, f"{layer}.safetensors")
     config: dict[str, Any] = {"num_hidden_layers": layers, "num_attention_heads": 2}
+    config |= {"model_type": "qwen3_moe", "architectures": ["Qwen3MoeForCausalLM"]}
+    config |= {"num_key_value_heads": 2, "head_dim": side // 2, "tie_word_embeddings": True}
     config |= {"num_experts": experts, "num_experts_per_tok": TOP_K}
     config |= dict.fromkeys(("hidden_size", "moe_intermediate_size", "vocab_size"), side)
-    rules = {re.escape(it.rpartition(".")[0]): {"group_size": GROUPSIZE} for it in homes}
+    matrices = (it.removesuffix(".qweight") for it in homes if it.endswith(".qweight"))
+    rules = {re.escape(it): {"group_size": GROUPSIZE} for it in matrices}
     config["quantization_config"] = {"quant_method": "awq", "dynamic": rules}
     (folder / "config.json").write_text(json.dumps(config))
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": homes}))
@@ -63,6 +76,19 @@ def read_layers(size: int) -> None:
     for layer in (f"model.layers.{number}" for number in range(LAYERS * size)):
         read_linear(checkpoint, [f"{layer}.self_attn.{it}_proj" for it in "qkv"])
         read_experts(checkpoint, f"{layer}.mlp", ep=8)
+
+
+def import_transformers() -> None:
+    """It takes longer than a small model's load, and would hide that."""
+    import_module("paddle_tune.transformers.loading")
+    import_module("transformers.models.qwen3_moe.modeling_qwen3_moe")
+
+
+def load_model(folder: str) -> None:
+    from paddle_tune.torch.nn import from_pretrained
+
+    with redirect_stderr(StringIO()):  # Its progress bar.
+        from_pretrained(folder)
 
 
 def call(op: str, **given: Any) -> list[Array]:
@@ -125,3 +151,7 @@ JOBS: dict[str, Callable[[int], object]] = {
     # Tiny experts, so that a cost of tokens times experts would show.
     "moe-experts": lambda size: moe(3 * EXPERTS * size, 16 * TOKENS * size, 32),
 }
+# Each needs `import_transformers` first.
+LOADS: dict[str, Callable[[int], object]] = {}
+if find_spec("transformers"):
+    LOADS = {"load-layers": lambda _: load_model(DEEP), "load-experts": lambda _: load_model(WIDE)}
