@@ -19,6 +19,7 @@ from installing.environment import CheckFailed, Environment, require
 CHECKOUT = Path(__file__).resolve().parents[2]
 PADDLES = ("3.3.1", "3.3.0")
 TORCH = "2.13.0"
+PADDLEFORMERS, TRANSFORMERS = "paddleformers>=1.2,<1.3", "transformers>=5.17,<6"
 
 
 @dataclass
@@ -27,6 +28,7 @@ class Source:
 
     tree: Path
     wheel: Path | None
+    vllm: str | None  # A Python that has vLLM for the CPU.
 
     def built_wheel(self, user: Environment) -> Path:
         if self.wheel is None:
@@ -56,6 +58,26 @@ def with_torch(user: Environment, source: Source) -> None:
     jobs.call_an_op(user, "torch")
 
 
+def use_a_model(user: Environment, source: Source) -> None:
+    """PaddleFormers needs an older transformers than we do, so the two take turns."""
+    jobs.tune_a_model(user)
+    if source.vllm:
+        with user.borrowing(source.vllm):
+            jobs.run_the_model(user, "vllm")
+    else:
+        print("       vllm: not tried; give --vllm", flush=True)
+    user.install("paddlepaddle>=3.3,<3.4", PADDLEFORMERS)
+    jobs.run_the_model(user, "paddleformers")
+    user.install(f"torch=={TORCH}", TRANSFORMERS)
+    jobs.run_the_model(user, "transformers")
+
+
+def with_models(user: Environment, source: Source) -> None:
+    """From the wheel, a model is tuned and runs in vLLM, PaddleFormers and transformers."""
+    user.install(source.built_wheel(user))
+    use_a_model(user, source)
+
+
 def under_another_paddle(user: Environment, source: Source) -> None:
     """The wheel leaves another Paddle in place and names the remedy, which works."""
     wheel = source.built_wheel(user)
@@ -82,9 +104,9 @@ def from_sdist(user: Environment, source: Source) -> None:
 
 
 def from_git(user: Environment, source: Source) -> None:
-    """pip installs from a git URL."""
-    # Not `paddle_tune[paddle] @ URL`, in which pip 23 refuses a URL with no host.
-    user.install(f"git+{source.tree.as_uri()}", "paddlepaddle>=3.3,<3.4")
+    """The same from a git URL."""
+    user.install(f"git+{source.tree.as_uri()}")
+    use_a_model(user, source)
     jobs.tune(user)
     jobs.call_an_op(user)
 
@@ -104,9 +126,10 @@ def without_isolation(user: Environment, source: Source) -> None:
 CASES: dict[str, Callable[[Environment, Source], None]] = {
     "wheel": from_wheel,
     "torch": with_torch,
+    "models": with_models,
+    "git": from_git,
     "other-paddle": under_another_paddle,
     "sdist": from_sdist,
-    "git": from_git,
     "no-isolation": without_isolation,
 }
 
@@ -144,6 +167,12 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--wheel", type=Path, help="try this wheel and the checkout's files as they are now"
     )
+    parser.add_argument(
+        "--vllm",
+        type=program,
+        metavar="PYTHON",
+        help="of the same version, in an environment where vLLM runs on the CPU; it is only read",
+    )
     args = parser.parse_args()
     if args.wheel and not args.wheel.is_file():
         parser.error(f"there is no wheel {args.wheel}")
@@ -159,7 +188,7 @@ def main() -> int:
             subprocess.run(["git", "clone", "--quiet", CHECKOUT, tree], check=True)
         results = []
         for python in args.python:
-            source = Source(tree, args.wheel and args.wheel.resolve())
+            source = Source(tree, args.wheel and args.wheel.resolve(), args.vllm)
             results += [passes(case, python, source, scratch) for case in args.case or CASES]
     return 0 if all(results) else 1
 

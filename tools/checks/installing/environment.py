@@ -3,6 +3,8 @@
 import os
 import shlex
 import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 _SETTINGS_OF_THE_DEVELOPER = ("FLAGS_", "PADDLE_TUNE_", "PYTHONPATH", "PYTHONHOME", "VIRTUAL_ENV")
@@ -55,6 +57,18 @@ class Environment:
 
     def install(self, *arguments: str | Path) -> str:
         return self.run("pip", "install", "--verbose", "--no-compile", *arguments)
+
+    @contextmanager
+    def borrowing(self, python: str) -> Iterator[None]:
+        """Another environment's packages come after this one's. That one is not changed."""
+        where = "import sysconfig; print(sysconfig.get_path('purelib'))"
+        ours, theirs = (self.run(it, "-c", where).splitlines()[-1] for it in ("python", python))
+        link = Path(ours, "borrowed.pth")
+        link.write_text(f"{theirs}\n")
+        try:
+            yield
+        finally:
+            link.unlink()
 
     def hide_nvcc(self) -> None:
         """Leaves the choice of back ends to a build that has no nvcc to find."""

@@ -1,6 +1,7 @@
 """What a user does first with a new install, and what must come of it."""
 
 import json
+from pathlib import Path
 
 from installing.environment import Environment, require
 
@@ -30,6 +31,13 @@ error = np.linalg.norm(out.float().numpy() - x @ weight) / np.linalg.norm(x @ we
 print(json.dumps(paddle_tune.stats() | {"error": error, "package": paddle_tune.__file__}))
 """
 _OUTPUT_ROUNDING = 3e-3
+_TINY_MODEL, _MODEL, _MODEL_CONFIGS = (
+    Path(__file__).with_name("tiny_model.py"),
+    "model",
+    "model.json",
+)
+_LOGPROB_ROUNDING = 0.1  # In bfloat16. The logprobs spread over about 6.
+_OFFLINE = {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
 
 
 def tune(user: Environment) -> None:
@@ -46,6 +54,22 @@ def call_an_op(user: Environment, front_end: str = "paddle") -> None:
     require(result["package"].startswith(str(user.folder)), f"another copy ran: {result}")
     require((result["hits"], result["misses"]) == (1, 0), f"the op counted no hit: {result}")
     require(result["error"] < _OUTPUT_ROUNDING, f"the op's product is wrong: {result}")
+
+
+def tune_a_model(user: Environment) -> None:
+    user.run("python", _TINY_MODEL, _MODEL, "write")
+    user.run("paddle-tune", "tune", _MODEL, "--output", _MODEL_CONFIGS)
+
+
+def run_the_model(user: Environment, library: str) -> None:
+    """After `tune_a_model`: every call finds its entry, and the logprobs are right."""
+    tuned = {"FLAGS_fastdeploy_op_configs": _MODEL_CONFIGS, "PADDLE_TUNE_STRICT": "1"}
+    output = user.run("python", _TINY_MODEL, _MODEL, library, **tuned, **_OFFLINE)
+    require(library != "vllm" or "paddle_tune: serves" in output, "vLLM ran none of our layers")
+    result = json.loads((user.folder / _MODEL / f"{library}.json").read_text())
+    require(result["package"].startswith(str(user.folder)), f"another copy ran: {result}")
+    require(result["error"] < _LOGPROB_ROUNDING, f"{library}'s logprobs are wrong: {result}")
+    print(f"       {library}: logprobs within {result['error']:.3f} of float64's", flush=True)
 
 
 def import_is_refused(user: Environment, *phrases: str) -> None:
