@@ -32,6 +32,24 @@ __device__ __forceinline__ int uniform_min(int a, int b) {
   return b + ((a - b) & negative_if_a);
 }
 
+// Volatile, as lane_index is.
+__device__ __forceinline__ unsigned thread_index() {
+  unsigned thread;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  return thread;
+}
+
+// Of this lane's value and those of the lanes below it.
+__device__ __forceinline__ int sum_up_to_lane(int value) {
+  const int lane = lane_index();
+#pragma unroll
+  for (int step = 1; step < kWarpSize; step *= 2) {
+    const int below = __shfl_up_sync(kAllLanes, value, step);
+    if (lane >= step) value += below;
+  }
+  return value;
+}
+
 __device__ __forceinline__ int warp_index() { return uniform(threadIdx.x / kWarpSize); }
 
 __device__ __forceinline__ void named_barrier(int id, int threads) {
@@ -54,8 +72,9 @@ __device__ __forceinline__ int load_past_l1_if(bool condition, const int* addres
   return value;
 }
 
-__device__ __forceinline__ void store_global_if(bool condition, void* address, uint32_t value) {
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.b32 [%0], %1; }" ::"l"(address),
+// To global or shared memory.
+__device__ __forceinline__ void store_if(bool condition, void* address, uint32_t value) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p st.b32 [%0], %1; }" ::"l"(address),
                "r"(value), "r"(int{condition})
                : "memory");
 }
@@ -106,10 +125,23 @@ __device__ __forceinline__ void store_shared(uint32_t address, uint32_t value) {
   asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(value) : "memory");
 }
 
+__device__ __forceinline__ void store_shared_if(bool condition, uint32_t address, uint32_t value) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p st.shared.b32 [%0], %1; }" ::"r"(address),
+               "r"(value), "r"(int{condition})
+               : "memory");
+}
+
 __device__ __forceinline__ void store_shared(uint32_t address, float4 value) {
   asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(address), "f"(value.x),
                "f"(value.y), "f"(value.z), "f"(value.w)
                : "memory");
+}
+
+__device__ __forceinline__ void increment_shared_if(bool condition, uint32_t address) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %1, 0; @p red.shared.add.u32 [%0], 1; }" ::"r"(address),
+      "r"(int{condition})
+      : "memory");
 }
 
 // Lane i gives the address of 16-byte row i, and gets word i of each of the four 8-row matrices.
@@ -154,6 +186,33 @@ __device__ __forceinline__ void copy_async(uint32_t to, const void* from, bool i
                  "r"(bytes_read)
                  : "memory");
   }
+}
+
+// 16 bytes, with no branch around it.
+__device__ __forceinline__ void copy_async_if(bool condition, uint32_t to, const void* from,
+                                              bool in_bounds = true) {
+  asm volatile(
+      "{ .reg .pred p, past; setp.ne.b32 p, %2, 0; setp.eq.b32 past, %3, 0;"
+      "  @p cp.async.cg.shared.global [%0], [%1], 16, past; }" ::"r"(to),
+      "l"(from), "r"(int{condition}), "r"(int{in_bounds})
+      : "memory");
+}
+
+// 16 bytes. Unlike copy_async's count of bytes, this flag costs no instruction.
+__device__ __forceinline__ void copy_async_or_zeros(uint32_t to, const void* from, bool in_bounds) {
+  asm volatile(
+      "{ .reg .pred past; setp.eq.b32 past, %2, 0;"
+      "  cp.async.cg.shared.global [%0], [%1], 16, past; }" ::"r"(to),
+      "l"(from), "r"(int{in_bounds})
+      : "memory");
+}
+
+// One instruction, where the compiler would keep each product in two registers or add it in parts.
+__device__ __forceinline__ const char* row_address(const char* first, uint32_t row,
+                                                   uint32_t row_bytes) {
+  uint64_t offset;
+  asm volatile("mul.wide.u32 %0, %1, %2;" : "=l"(offset) : "r"(row), "r"(row_bytes));
+  return first + offset;
 }
 
 __device__ __forceinline__ void copy_word_async_if(bool condition, uint32_t to, const void* from) {

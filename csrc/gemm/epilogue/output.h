@@ -21,6 +21,7 @@ struct Output {
   float factor;
   int n;
   DType dtype;
+  bool is_gated = false;  // `data` then has n / 2 columns: see sm90/epilogue/activate.cuh.
 };
 
 // One channel's values. A null vector leaves the default.

@@ -31,6 +31,8 @@ struct Shape {
   static constexpr int kThreads = kTile.threads(), kResident = kTile.resident;
   static constexpr bool kNarrow = kTile.is_narrow();
   static constexpr bool kPersists = kTile.persists(), kCanSplit = kTile.can_split();
+  // Whether a cluster's CTAs can multicast these: see why_unusable.
+  static constexpr bool kSharesX = !kAdaptive || !kNarrow, kSharesWeights = !kAdaptive;
   static constexpr bool kKeepsOwnPart = kTile.keeps_own_part();
   static constexpr int kBoxTokens = kTile.box_tokens();
   static constexpr int kBoxes = kTile.boxes(), kBoxBuffers = kTile.box_buffers();
@@ -44,6 +46,7 @@ struct Shape {
   static constexpr int kDecodeScaleBytes = Weights::kDecodeScales.bytes;
   static constexpr int kScaleRows = kScaleK ? kStageValues / kScaleK : 0;
   static constexpr bool kInlineZeros = kZerosInLoop;
+  static constexpr bool kActivates = Weights::kActivates, kSorts = kActivates && kTile.can_sort();
   static constexpr bool kZeroStages = kGroupsize > 0 && !kNarrow;
 
   // The registers that a consumer has left beside this many sets of an MMA tile's sums.
@@ -64,12 +67,20 @@ struct Cta : cuda::ClusterPlace {
 
   __device__ CtaPlace place() const { return {cuda::cluster_index(), rank_m, rank_n}; }
   __device__ cuda::Barriers barriers() const { return {shared + p.shared.barriers}; }
-  __device__ cuda::Pipeline pipeline() const { return {barriers().ring, p.stages, sharers()}; }
+  template <class S>
+  __device__ cuda::Pipeline pipeline() const {
+    return {barriers().ring, p.stages, S::kSharesX ? sharers() : 1};
+  }
   __device__ uint32_t stage(int index) const { return shared + index * p.shared.stage_bytes; }
 
   template <class S>
   __device__ bool has_groups() const {
     return S::Weights::kHasRunTimeGroups ? p.group_bytes > 0 : S::kScaleK > 0;
+  }
+
+  template <class S>
+  __device__ bool is_gated() const {
+    return S::kActivates && p.output.is_gated;
   }
 
   // With each stage.
@@ -113,7 +124,7 @@ struct Consumer {
 
 // By every warp, before the CTA synchronises.
 template <class S>
-__device__ __forceinline__ void set_up(const Cta& cta, int warp) {
+__device__ __forceinline__ void set_up(const Cta& cta, int warp, int gathering_warps = 0) {
   const Params& p = cta.p;
   cuda::in_one_lane([&] {
     if (warp == S::kConsumerWarps) {
@@ -123,7 +134,8 @@ __device__ __forceinline__ void set_up(const Cta& cta, int warp) {
       if (cta.loads_zero_points<S>()) cuda::prefetch_map(p.zero_points);
       cta.barriers().init_others();
     } else if (warp < S::kConsumerWarps) {
-      cta.pipeline().init(warp, S::kConsumerWarps, 1, S::kConsumerWarps / S::kWarpgroupsK);
+      cta.pipeline<S>().init(warp, S::kConsumerWarps, 1 + gathering_warps * cuda::kWarpSize,
+                             S::kConsumerWarps / S::kWarpgroupsK);
     }
   });
   if constexpr (S::Weights::kDecodeScales.constant_bytes > 0) {

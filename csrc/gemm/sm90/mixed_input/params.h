@@ -3,7 +3,9 @@
 
 #include <cuda.h>
 
+#include "gemm/epilogue/activation.h"
 #include "gemm/epilogue/output.h"
+#include "gemm/fusion.h"
 #include "gemm/sm90/plan.h"
 
 namespace paddle_tune::gemm::mixed_input {
@@ -28,6 +30,22 @@ struct Promotion {
   int stages, runs;
 };
 
+// Byte offsets in shared memory.
+struct FusedLayout {
+  int staging;  // For a gated store: the tile's gates and ups.
+  int sources;  // For gathered rows: each queued tile's tokens.
+  int ends;     // For a sort: each expert's.
+};
+
+// What only a fused call reads.
+struct Fused {
+  FusedLayout shared;
+  Activation activation;
+  unsigned x_row_bytes;
+  const char* x;
+  ExpertChoices choices;
+};
+
 struct Params : KernelPlan {
   Output output;
   SharedLayout shared;
@@ -41,6 +59,8 @@ struct Params : KernelPlan {
   uint32_t two_to_the_16;  // A factor that the compiler cannot turn into a shift.
   bool has_zero_points, weights_are_unsigned;
   bool out_outgrows_l2;
+  bool gathers, sorts;
+  Fused fused;  // Last: each 64 bytes that a call reads are a miss in the constant cache.
   CUtensorMap x, weight, scale, zero_points, group_sums, out;
 };
 
@@ -51,6 +71,6 @@ struct AdaptiveParams : Params {
 };
 
 // After the work queue: see AdaptiveCta.
-constexpr int kAdaptiveBarrierBytes = (1 + kQueuedWork) * 8;
+constexpr int kAdaptiveBarrierBytes = (1 + 2 * kQueuedWork) * 8;
 
 }  // namespace paddle_tune::gemm::mixed_input

@@ -31,6 +31,12 @@ __device__ __forceinline__ int expert_of(const Scatter& s, int choice) {
   return min(static_cast<Unsigned>(id), static_cast<Unsigned>(s.experts));
 }
 
+// Returns what it notes as the choice's row.
+__device__ __forceinline__ int place(const Scatter& s, unsigned choice, int expert, int row) {
+  if (expert < s.experts && s.sources) s.sources[row] = choice / s.top_k;
+  return s.rows[choice] = expert < s.experts ? row : -1;
+}
+
 // By one warp: the choices that sort before one of this expert at this place.
 template <class Id>
 __device__ int count_before(const Scatter& s, int expert, int place) {
@@ -80,23 +86,30 @@ __global__ void __launch_bounds__(kSortThreads) sort_kernel(const __grid_constan
     for (int i = 0; i < kBatch; ++i) {
       const unsigned lanes = __ballot_sync(cuda::kAllLanes, is_own[i]);
       if (is_own[i]) {
-        s.rows[first + i * cuda::kWarpSize] =
-            expert < s.experts ? row + __popc(lanes & ((1u << lane) - 1)) : -1;
+        place(s, first + i * cuda::kWarpSize, expert, row + __popc(lanes & ((1u << lane) - 1)));
       }
       row += __popc(lanes);
     }
   }
 }
 
-template <DType kDType>
+template <DType kDType, DType kOut>
 struct Token {
   const Scatter& s;
   int* rows;  // Of its choices, in shared memory.
   int pieces;
   static constexpr bool is_real = true;
 
+  // A piece that stays 16 bits wide is 16 bytes from each half of the row. Two that lay together
+  // would be stored in half sectors, at half the speed.
   __device__ auto load(int at) const {
-    return quantize_fp8::Piece<kDType>::at(s.x, int64_t{blockIdx.x} * pieces + at);
+    if constexpr (kOut != kDType) {
+      return quantize_fp8::Piece<kDType>::at(s.x, int64_t{blockIdx.x} * pieces + at);
+    } else {
+      const uint4* const from =
+          static_cast<const uint4*>(s.x) + int64_t{blockIdx.x} * 2 * pieces + at;
+      return quantize_fp8::Piece<kDType>{{from[0], from[pieces]}};
+    }
   }
 
   __device__ void prepare() const {
@@ -112,19 +125,29 @@ struct Token {
   __device__ void count_rows(int first) const {
     for (int j = cuda::warp_index(); j < s.top_k; j += blockDim.x / cuda::kWarpSize) {
       const int expert = expert_of<Id>(s, first + j), row = count_before<Id>(s, expert, first + j);
-      if (cuda::lane_index() == 0) rows[j] = s.rows[first + j] = expert < s.experts ? row : -1;
+      if (cuda::lane_index() == 0) rows[j] = place(s, first + j, expert, row);
     }
   }
 
   template <class Narrowed>
   __device__ void store(int at, const Narrowed& piece) const {
+    const auto store_in = [&](int64_t row) {
+      uint4* const to = static_cast<uint4*>(s.out) + row * Narrowed::kLoads * pieces + at;
+#pragma unroll
+      for (int i = 0; i < Narrowed::kLoads; ++i) to[i * pieces] = piece.bits[i];
+    };
+    if (s.sources) return store_in(blockIdx.x);
     for (int j = 0; j < s.top_k; ++j) {
-      if (rows[j] >= 0) piece.store(s.out, int64_t{rows[j]} * pieces + at);
+      if (rows[j] >= 0) store_in(rows[j]);
     }
   }
 
   __device__ void store_scale(int index, float scale) const {
     const int64_t row_scales = s.groupsize ? ceil_div(pieces, quantize_fp8::kGroupLanes) : 1;
+    if (s.sources && s.groupsize) {
+      s.scales[blockIdx.x * row_scales + index] = scale;
+      return;
+    }
     for (int j = 0; j < s.top_k; ++j) {
       if (rows[j] >= 0) s.scales[rows[j] * row_scales + index] = scale;
     }
@@ -139,8 +162,9 @@ __global__ void __launch_bounds__(kMostRowThreads, 1)
   cuda::wait_for_previous_kernel();
   cuda::let_next_kernel_start();
   if (blockIdx.x < s.tokens) {
-    return quantize_fp8::quantize_row<kOut, 2>(Token<kDType>{s, rows, s.hidden / kPieceValues},
-                                               s.groupsize, threadIdx.x, blockDim.x);
+    return quantize_fp8::quantize_row<kOut, 2>(
+        Token<kDType, kOut>{s, rows, s.hidden / kPieceValues}, s.groupsize, threadIdx.x,
+        blockDim.x);
   }
   const int expert = (blockIdx.x - s.tokens) * (blockDim.x / cuda::kWarpSize) + cuda::warp_index();
   if (expert >= s.experts) return;
@@ -158,12 +182,13 @@ auto kernel_for(const Scatter& s) {
 }  // namespace
 
 void run_on_gpu(const Scatter& s, const DeviceInfo& device, Stream stream) {
-  const bool has_few = has_few_choices(s);
+  const bool has_few = has_few_choices(s) && s.out;
   if (!has_few) {
     const auto sort = s.id_dtype == DType::kInt64 ? sort_kernel<int64_t> : sort_kernel<int32_t>;
     cuda::launch_kernel(reinterpret_cast<void*>(sort), &s, {s.experts + 1, kSortThreads}, device,
                         stream);
   }
+  if (!s.out) return;
   const int threads =
       std::max(round_up(quantize_fp8::row_threads(s.tokens, s.hidden, 2, device), cuda::kWarpSize),
                has_few ? kCountingThreads : 0);
