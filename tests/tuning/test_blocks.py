@@ -19,8 +19,7 @@ from paddle_tune.store.results import read_results
 from paddle_tune.store.tuning_key import TuningKey
 from paddle_tune.tuning import plan, worker_main
 from paddle_tune.tuning.arena import Arena
-from paddle_tune.tuning.blocks import search
-from paddle_tune.tuning.blocks.search import rivals_of, search_block
+from paddle_tune.tuning.blocks.search import Pair, rivals_of, search_block, unfusing_suffixes
 from paddle_tune.tuning.blocks.timer import BlockTimer
 from paddle_tune.tuning.job import Machine, Outcome, WorkerLostError
 from paddle_tune.tuning.search import Fault, Findings
@@ -141,9 +140,9 @@ class Simulated:
     def allows(self, place, config):
         return "refused" not in config
 
-    def search(self, start, untuned):
+    def search(self, start, untuned, suffixes=()):
         rivals = dict.fromkeys(range(3), ("poor", "a", "refused", "b", "c", "roomy"))
-        return search_block(self, start, untuned, rivals, [(0, 1)], 500_000)
+        return search_block(self, start, untuned, rivals, [Pair(0, 1, suffixes)], 500_000)
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -155,10 +154,29 @@ def test_the_search_finds_what_only_a_block_shows_and_never_loses_to_untuned(see
     assert level.us(level.search(("poor",) * 3, ("b",) * 3).choice) == 100
 
 
-def test_a_fusion_is_switched_off_where_that_is_accepted_and_faster(monkeypatch):
-    monkeypatch.setattr(search, "UNFUSING_SUFFIXES", ("refused=1", "apart=1"))
-    assert Simulated(0, gain=0).search(("a",) * 3, ("a",) * 3).choice[0].endswith(" apart=1")
-    assert Simulated(0).search(("a",) * 3, ("a",) * 3).choice[0] == "roomy"
+def test_a_fusion_is_switched_off_where_that_is_accepted_and_faster():
+    given = ("a",) * 3, ("a",) * 3, ("refused=1", "apart=1")
+    assert Simulated(0, gain=0).search(*given).choice[0].endswith(" apart=1")
+    assert Simulated(0).search(*given).choice[0] == "roomy"
+
+
+@pytest.mark.parametrize(
+    ("packing", "dtype", "activates"),
+    [
+        ("int4_16bit", "bfloat16", True),
+        ("int4_16bit", "float16", False),
+        ("int4_fp8", "bfloat16", False),
+        ("fp8_block", "bfloat16", True),
+        ("fp8_block", "float16", True),
+    ],
+)
+def test_only_the_fusions_that_a_gemm_can_have_are_switched_off(packing, dtype, activates):
+    dense, experts = (
+        unfusing_suffixes(TuningKey(_core.gemm_op(packing, 128, False, *it), 1, 256, 128), dtype)
+        for it in (("dense", 1), ("offsets", 4))
+    )
+    assert dense == ["activates_apart=1"] * activates
+    assert experts == ["scatters=1", *dense]
 
 
 @pytest.mark.skipif(not _core.build_info()["cuda"], reason="needs the GPU kernels' configs")

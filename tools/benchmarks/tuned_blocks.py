@@ -29,7 +29,7 @@ from suite.blocks.models import GROUPSIZE, Model  # noqa: E402
 from paddle_tune import _core  # noqa: E402
 from paddle_tune.store import config_file, log, ranges  # noqa: E402
 from paddle_tune.store.tuning_key import TuningKey, parse_key  # noqa: E402
-from paddle_tune.tuning.blocks.search import UNFUSING_SUFFIXES  # noqa: E402
+from paddle_tune.tuning.blocks.search import unfusing_suffixes  # noqa: E402
 
 HEAD = 128
 ERROR_BOUNDS = {"16bit": 1.5e-2, "fp8": 8e-2}  # Of an MLP, whose inner values are rounded.
@@ -149,7 +149,7 @@ class Cell:
                 configs |= dict(_core.candidates(*call, timing.DEVICE))
                 best = self._improved(best, place, list(configs))
                 if (call.n, call.k) == self.gate_up:
-                    for suffix in UNFUSING_SUFFIXES:
+                    for suffix in unfusing_suffixes(self.keys[place], "bfloat16"):
                         unfused = [f"{it} {suffix}" for it in (best[place], *configs)]
                         best = self._improved(best, place, unfused)
         return best

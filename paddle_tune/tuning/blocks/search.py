@@ -12,10 +12,8 @@ from typing import NamedTuple, Protocol
 from paddle_tune import _core
 from paddle_tune.store.tuning_key import TuningKey
 from paddle_tune.tuning.search import gains_of, is_clearly_ahead
+from paddle_tune.tuning.workloads.gemm import GemmOp
 from paddle_tune.tuning.workloads.protocol import Device
-
-# Fields of gate_up's config that each switch off one fusion of `mlp` or `moe`, as "NAME=1".
-UNFUSING_SUFFIXES: tuple[str, ...] = ("scatters=1", "activates_apart=1")
 
 Choice = tuple[str, ...]  # A config for each of the block's GEMMs.
 Times = dict[Choice, list[float]]  # A block's microseconds in each round.
@@ -37,6 +35,14 @@ class Timer(Protocol):
         """Whether the GEMM at this place can run the config, and it has not failed there."""
 
 
+class Pair(NamedTuple):
+    """The places of the two GEMMs of an `mlp` or a `moe`."""
+
+    gate_up: int
+    down: int
+    suffixes: Sequence[str]  # From `unfusing_suffixes`.
+
+
 class Result(NamedTuple):
     choice: Choice
     us: float
@@ -48,10 +54,10 @@ def search_block(
     start: Choice,
     untuned: Choice,
     rivals: Mapping[int, Sequence[str]],
-    pairs: Sequence[tuple[int, int]],
+    pairs: Sequence[Pair],
     budget_us: float,
 ) -> Result:
-    """`rivals` is by place, likeliest first. `pairs` has the places of each gate_up and down."""
+    """`rivals` is by place, likeliest first."""
     turns = len(rivals) + len(pairs) + 2
     half = budget_us / turns / 2
     count = int(max(half / (_RECORDING_US + _SCREEN_ROUNDS * timer.replay_us), _FEWEST_RIVALS))
@@ -73,10 +79,10 @@ def search_block(
     finalists: dict[int, list[str]] = {}
     for place, configs in rivals.items():
         holder, finalists[place] = challenge(holder, place, configs)
-    for gate_up, down in (pair for pair in pairs if pair[0] in rivals):
+    for gate_up, down, suffixes in (it for it in pairs if it.gate_up in rivals):
         if holder[down] != start[down]:  # gate_up was chosen beside another down.
             holder, _ = challenge(holder, gate_up, finalists[gate_up])
-        for suffix in UNFUSING_SUFFIXES:
+        for suffix in suffixes:
             # The winner alone is the likeliest to win without the fusion.
             bases = dict.fromkeys([holder[gate_up], start[gate_up]])
             holder, _ = challenge(holder, gate_up, [f"{it} {suffix}" for it in bases])
@@ -85,6 +91,17 @@ def search_block(
     times = timer.time([untuned, start, holder], 2 * rounds, afresh=True)
     choice = _winner(times, untuned, [_winner(times, start, [holder])])
     return Result(choice, median(times[choice]), median(times[untuned]))
+
+
+def unfusing_suffixes(gate_up: TuningKey, dtype: str) -> list[str]:
+    """Fields of its config that each switch off a fusion that it can have.
+
+    One that changes nothing would only be picked by noise.
+    """
+    op = GemmOp.of(gate_up)
+    can_gather = op.layout != "dense"
+    can_activate = op.packing == "fp8_block" or (op.input_format != "fp8" and dtype != "float16")
+    return ["scatters=1"] * can_gather + ["activates_apart=1"] * can_activate
 
 
 def rivals_of(

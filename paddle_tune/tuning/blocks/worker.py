@@ -5,7 +5,13 @@ from collections.abc import Callable
 from paddle_tune.store.ranges import ranges_of
 from paddle_tune.tuning.arena import Arena
 from paddle_tune.tuning.blocks.plan import LARGEST_DECODE_M, Span
-from paddle_tune.tuning.blocks.search import Choice, rivals_of, search_block
+from paddle_tune.tuning.blocks.search import (
+    Choice,
+    Pair,
+    rivals_of,
+    search_block,
+    unfusing_suffixes,
+)
 from paddle_tune.tuning.blocks.timer import BlockTimer
 from paddle_tune.tuning.device_runner import DeviceRunner
 from paddle_tune.tuning.job import BlockFindings, BlockTask, Job, Pick
@@ -46,14 +52,18 @@ class BlockWorker:
 
     def _attempt(self, budget_us: float) -> BlockFindings | None:
         job, batch, places = self._job, self._batch, self._places
+        dtype = job.settings.dtype
         timer = BlockTimer(
-            self._arena, batch, job.settings.dtype, self.faults, self._starting, job.one_at_a_time
+            self._arena, batch, dtype, self.faults, self._starting, job.one_at_a_time
         )
         start = _sound(timer, self._stored, self._heuristic)
         untuned = _sound(timer, self._heuristic, self._stored)
         steps = timer.warm_up(start)
         rivals = {places[shape]: self._rivals(places[shape]) for step in steps for shape in step}
-        pairs = [(places[step[0]], places[step[1]]) for step in steps if len(step) == 2]
+        pairs = [
+            Pair(places[gate_up], places[down], unfusing_suffixes(batch.spans[gate_up].key, dtype))
+            for gate_up, down in (step for step in steps if len(step) == 2)
+        ]
         choice, us, untuned_us = search_block(timer, start, untuned, rivals, pairs, budget_us)
 
         if wrong := timer.disagreeing(choice, untuned):
