@@ -1,5 +1,6 @@
 """Registers the core's ops as `torch.ops.paddle_tune`, and chooses how a call reaches them."""
 
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -38,6 +39,8 @@ _ORDINARY_TYPES = frozenset(
 )
 _LIBRARY = torch.library.Library("paddle_tune", "DEF")
 _call_directly = caller(TORCH)
+# Torch asks which module registers an op, and `inspect` would look through a server's thousands.
+inspect.modulesbyfile.setdefault(__file__, __name__)
 
 
 def _as_result(outputs: list[torch.Tensor]) -> Any:

@@ -12,9 +12,10 @@ from paddle_tune import _core, weights
 from paddle_tune.frontend.ops import Ops
 from paddle_tune.torch._kernels import DTYPES, TORCH
 from paddle_tune.torch._library import call
+from paddle_tune.torch._uploading import stacked_on
 from paddle_tune.weights.quantized import PARTS
 from paddle_tune.weights.storage import BITS, Array, Storage
-from paddle_tune.weights.stored_words import Order, StoredWords, in_plain_order
+from paddle_tune.weights.stored_words import StoredWords, in_plain_order
 
 
 class _TorchStorage(Storage):
@@ -75,18 +76,12 @@ class _TorchStorage(Storage):
 
     def _plain_elements(self, stored: StoredWords, device: Any) -> torch.Tensor:
         """As in packing them, the device holds them twice at most."""
-        runs = [self._uploaded(*run, device) for run in stored.runs()]
+        runs = [in_plain_order(stacked_on(device, it), order) for order, it in stored.runs()]
         sizes = [it.numel() for it in runs]
         words = runs[0].new_empty(sum(sizes))
         for part, run in zip(words.split(sizes), runs, strict=True):
             part.view(run.shape).copy_(run)
         return words.view(torch.uint8).view(stored.shape)
-
-    def _uploaded(self, order: Order, blocks: list[Array], device: Any) -> torch.Tensor:
-        stack = torch.empty((len(blocks), *blocks[0].shape), dtype=torch.int32, device=device)
-        for place, block in zip(stack, blocks, strict=True):
-            place.copy_(torch.tensor(block, device=device))  # from_numpy warns of a read-only one.
-        return in_plain_order(stack, order)
 
     def detached(self, tensor: torch.Tensor) -> torch.Tensor:
         is_plain = not (tensor.requires_grad or isinstance(tensor, torch.nn.Parameter))

@@ -1,6 +1,7 @@
 """vLLM's linear layers, on QuantizedLinear."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -78,7 +79,7 @@ class PaddleTuneLinearMethod(LinearMethodBase):  # type: ignore[misc]
             found = {
                 it
                 for it in stored[sink.stands_for]
-                if it.startswith(part) and _looks_same(value, tensors.array(it))
+                if it.startswith(part) and _looks_same(value, self._source.offered(it))
             }
             if not found:
                 raise self._changed_by_vllm(f"the {sink.stands_for} of {layer.prefix}")
@@ -130,7 +131,16 @@ def _looks_same(tensor: torch.Tensor, array: Any) -> bool:
     """A sample shows a permutation or a rescaling, and leaves the rest of the file unread."""
     if tuple(tensor.shape) != array.shape:
         return False
-    places = np.random.default_rng(0).integers(array.size, size=_SAMPLES)
-    elements = tensor.reshape(-1).view(torch.uint8).view(array.size, -1)
-    sample = elements[torch.from_numpy(places).to(tensor.device)].cpu().numpy()
+    places = _places(array.size)
+    elements = tensor.reshape(-1).view(torch.uint8)
+    if elements.is_cpu:  # NumPy indexes several times as fast.
+        sample = elements.numpy().reshape(array.size, -1).take(places, axis=0)
+    else:
+        on_device = torch.from_numpy(places).to(tensor.device)
+        sample = elements.view(array.size, -1)[on_device].cpu().numpy()
     return bool(sample.tobytes() == array.reshape(-1)[places].tobytes())
+
+
+@cache
+def _places(size: int) -> Any:
+    return np.random.default_rng(0).integers(size, size=_SAMPLES)

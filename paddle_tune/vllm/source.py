@@ -2,6 +2,7 @@
 
 import copy
 import os
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -21,8 +22,10 @@ from paddle_tune.vllm.interface import WITHOUT_US
 from paddle_tune.vllm.read_ahead import ReadAhead
 from paddle_tune.vllm.settings import Settings
 from paddle_tune.weights import Format
+from paddle_tune.weights.storage import Array
 
 _LOAD_FORMATS = ("auto", "hf", "safetensors")
+_KEPT_OFFERS = 8  # More than the tensors of a layer.
 
 
 class NotServed(Exception):
@@ -49,6 +52,7 @@ class Source:
         self._layer_of = {tensor: name for name, tensor in self.checkpoint.layers.items()}
         self._stored_names: dict[str, str] = {}
         self._mapper_count = -1
+        self._last_offered: deque[Array] = deque(maxlen=_KEPT_OFFERS)
         tensors = self.checkpoint.tensors
         for name in tensors.names:  # The reader checks only what it reads.
             if name.endswith(".weight") and len(tensors.header(name).shape) == 2:
@@ -57,8 +61,18 @@ class Source:
     def reader(self, layer_type: Any, *given: Any) -> Callable[[], Any]:
         """A function that gives the layer. Only its caller's thread allocates on the device."""
         options = self.settings.input_format, self.settings.round_small_groups, self.device
-        on_host = self._read_ahead.add(partial(layer_type._reading, *given, *options))
-        return lambda: on_host()()
+        read = self._read_ahead.add(partial(layer_type._reading, *given, *options))
+
+        def layer() -> Any:
+            self._last_offered.clear()
+            return read()
+
+        return layer
+
+    def offered(self, tensor: str) -> Array:
+        """The last few are kept, or their file would be mapped and unmapped for each."""
+        self._last_offered.append(array := self.checkpoint.tensors.array(tensor))
+        return array
 
     def parameter_names(self, tensor: str) -> set[str]:
         """What vLLM may call a stored tensor. Only some models let the config rename it too."""

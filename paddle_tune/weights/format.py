@@ -48,6 +48,10 @@ class Format:
         if not isinstance(groupsize, Integral | None):
             raise TypeError(f"groupsize must be an integer or None, not {excerpt(groupsize)}")
         size = None if groupsize is None else int(groupsize) or PER_CHANNEL
+        if (type(weight_format), type(input_format), type(zero_points)) == (str, str, bool) and (
+            stated := _BY_FIELDS.get((weight_format, input_format, size, zero_points))
+        ):
+            return stated  # Making one layer asks a dozen times.
         found, known = _FORMATS, ""
         for name, wanted in (
             ("weight_format", weight_format),
@@ -108,6 +112,10 @@ _FORMATS = [
     for zero_points in (False, True)
     if not zero_points or groupsize in it.zero_point_groupsizes
 ]
+_BY_FIELDS: dict[tuple[object, ...], Format] = {
+    (it.weight_format, it.input_format, it.groupsize, it.zero_points): it
+    for it in reversed(_FORMATS)
+}
 
 
 def formats() -> list[Format]:

@@ -12,6 +12,7 @@ torch = pytest.importorskip("torch")
 from paddle_tune import _core  # noqa: E402
 from paddle_tune.checkpoint import plain_experts, tensor_files  # noqa: E402
 from paddle_tune.checkpoint.experts import read_share  # noqa: E402
+from paddle_tune.torch import _uploading  # noqa: E402
 from paddle_tune.torch.nn import QuantizedLinear, QuantizedMoE  # noqa: E402
 
 DEVICE = "cuda" if torch.cuda.is_available() and _core.gpu_count() else "cpu"
@@ -66,6 +67,15 @@ def test_the_device_gives_the_hosts_bytes(name, tmp_path, monkeypatch):
         (partial(experts, tp=16, rank=15), 0),
     ):
         assert check_same_bytes(load, monkeypatch) == ordered, load.keywords
+
+
+@pytest.mark.parametrize("slab_words", [5, 1000, 2**20])
+def test_slabs_and_threads_may_cut_blocks_anywhere(slab_words, monkeypatch):
+    monkeypatch.setattr(_uploading, "_SLAB_WORDS", slab_words)
+    monkeypatch.setattr(_uploading, "_LEAST_THREAD_WORDS", 100)
+    words = np.random.default_rng(slab_words).integers(2**31, size=(11, 29, 40), dtype=np.int32)
+    words = words[:, :, 3:26]
+    assert np.array_equal(_uploading.stacked_on(DEVICE, list(words)).cpu().numpy(), words)
 
 
 def test_activation_order_is_left_to_the_host(tmp_path, monkeypatch):
