@@ -21,6 +21,7 @@ from paddle_tune.checkpoint import (
     read_experts,
     read_linear,
 )
+from paddle_tune.checkpoint.experts import read_share
 from paddle_tune.checkpoint.quantization import SETTINGS_FILES
 from paddle_tune.errors import InputError
 
@@ -80,6 +81,9 @@ def read_folder(ranks: Any = 2, ep: Any = 1) -> int:
             plain = plain_experts(checkpoint, MLP, tp=tp, ep=ep, rank=rank)
             _check_plain(plain.gate_up, -1)
             _check_plain(plain.down, -1)
+            stored = read_share(checkpoint, MLP, tp, ep, rank, as_stored=True)  # As for a GPU.
+            for one, other in (stored.gate_up, plain.gate_up), (stored.down, plain.down):
+                assert np.asarray(one.elements).tobytes() == other.elements.tobytes()
             count += 1
             experts = read_experts(checkpoint, MLP, tp=tp, ep=ep, rank=rank)
             for weights in experts.gate_up, experts.down:

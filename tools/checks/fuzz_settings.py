@@ -26,11 +26,13 @@ def read_vllm_settings(data: bytes) -> bool:
     assert settings.input_format in (None, "16bit", "fp8")
     assert isinstance(settings.op_configs, str | None)
     assert isinstance(settings.round_small_groups, bool)
+    assert isinstance(settings.fuse_mlps, bool)
     return True
 
 
 def vllm_settings() -> list[bytes]:
     ours = {"input_format": "fp8", "op_configs": "configs.json", "round_small_groups": True}
+    ours["fuse_mlps"] = False
     return [json.dumps({"paddle_tune": ours, "another_plugin": [1]}).encode()]
 
 

@@ -159,6 +159,7 @@ def read_log(data: bytes) -> None:
         use_results(str(SAMPLES / name), path)
     reader = log.Reader(path)
     records = list(reader.with_trials())
+    assert all(m >= 0 for it in records if isinstance(it, log.Winner) for m in it.ms_in_blocks)
     assert len(list(log.Reader(saved(log.encode(records), "again")).with_trials())) == len(records)
     for name, facts in reader.devices.items():
         devices.why_unusable(CELLS[0], "kernel=wgmma", devices.descriptions(name, facts))
@@ -173,6 +174,7 @@ def logs() -> list[bytes]:
         for it, _ in _core.candidates(*CELLS[0], CPU)[:2]
     ]
     whole = [Path(log.path_for(SAMPLES / name)).read_bytes() for name in CONFIG_FILES]
+    whole.append((SAMPLES / "blocks_v1.log.jsonl").read_bytes())
     return [*whole, b"".join(recorded[:3]), log.encode(on_cpu, CPU)]
 
 
