@@ -103,7 +103,10 @@ class Checks:
                 "and float8; pass the tensor itself, or a float"
             )
         if isinstance(value, numbers.Real):
-            return float(value)
+            try:
+                return float(value)
+            except OverflowError:
+                raise ValueError(f"{name} is too large for a float") from None
         array_types: Any = (*self._tensor_types, np.ndarray)
         if not isinstance(value, array_types):
             raise wrong_type(name, value, "a number")

@@ -39,3 +39,14 @@ def test_every_method_of_quantisation_has_a_seed():
     seeds = [json.loads(it)["config"] for it in TARGETS["checkpoint"].seeds()]
     names = {it["quantization_config"].get("quant_method", "ernie") for it in seeds}
     assert {METHODS[name] for name in names} == set(METHODS.values())
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), [("[0, 31]", "[0, 99]"), ("[1.0, ", f"[{10**400}, ")], ids=["column", "alpha"]
+)
+def test_a_state_dict_with_a_value_out_of_range_is_refused(old, new):
+    pytest.importorskip("torch")
+    read, seeds = TARGETS["state_dict"]
+    changed = [it.replace(old.encode(), new.encode()) for it in seeds() if old.encode() in it]
+    assert changed
+    assert not any(map(read, changed))

@@ -65,7 +65,7 @@ class LinearLayer(LoadingLayer):
 
     _SIZES = ("in_features", "out_features")
     _DEFAULTS: ClassVar[Any] = __init__.__kwdefaults__
-    _ROTATED = "in_features"
+    _SIZE_OF_X = _ROTATED = "in_features"
 
     @staticmethod
     def _matrix_of(linear: Any) -> Any:

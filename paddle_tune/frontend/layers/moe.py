@@ -70,6 +70,7 @@ class MoeLayer(LoadingLayer):
 
     _SIZES = ("num_experts", "hidden_size", "intermediate_size")
     _DEFAULTS: ClassVar[Any] = __init__.__kwdefaults__
+    _SIZE_OF_X = "hidden_size"
     _ROTATED = "intermediate_size"
 
     @classmethod

@@ -51,6 +51,7 @@ class PackedLayer:
 
     _SIZES: ClassVar[tuple[str, ...]]  # The constructor's positional arguments,
     _DEFAULTS: ClassVar[Settings]  # and the others.
+    _SIZE_OF_X: ClassVar[str]
     _ROTATED: ClassVar[str]  # The size that a Hadamard step runs along.
     _ONLY_FP8: ClassVar[bool] = False
 
@@ -237,6 +238,11 @@ class PackedLayer:
                 f"{key} has shape {shape}, but must be {list(slot.shape)}; it was made with "
                 f"other sizes, another format or another groupsize, so {state.REMAKE}"
             )
+        if name.endswith("columns") and not getattr(value, "is_meta", False):
+            size = settings["padded_n" if name == "output_columns" else self._SIZE_OF_X]
+            columns = storage.array(key, value)
+            if (outside := columns[(columns < 0) | (columns >= size)]).size:
+                raise ValueError(f"{key} holds {outside[0]}, but must be from 0 to {size - 1}")
         return storage.tensor(value, device) if isinstance(value, np.ndarray) else value
 
     @property
