@@ -140,7 +140,7 @@ inline constexpr Tile kTilesForFp8[] = {
     {4, 1,  32, 1, 1, kAll, kAdaptive},    {4, 1,  64, 1, 1, kAll, kAdaptive},
     {2, 2,  96, 1, 1, kCommon, kAdaptive}, {3, 1, 112, 1, 1, kSmallGroups, kAdaptive},
     {2, 2, 128, 1, 1, kGroup128, kAdaptive}, {2, 1, 192, 1, 1, kCommon, kAdaptive},
-    {2, 1, 176, 1, 1, kSmallGroups, kAdaptive}, {2, 2,  16, 1, 2, kGroup128, kAdaptive},
+    {2, 1, 176, 1, 1, kSmallGroups, kAdaptive},
 };
 
 // Picked one by one for the most gain over many shapes. int4 per channel and in groups of 128 has
