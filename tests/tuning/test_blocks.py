@@ -210,6 +210,20 @@ def test_a_blocks_picks_are_saved_for_its_m_alone_and_only_once(fast_wins):
     assert tune(served, [160], force=True).blocks == 2
 
 
+def test_the_printed_gain_is_not_that_of_another_model_in_the_file(fast_wins, monkeypatch):
+    tune(planned(), [2])
+    monkeypatch.setattr("paddle_tune.tuning.blocks.worker.rivals_of", lambda *_: [])
+    assert tune(planned(DENSE | {"intermediate_size": 384}), [2]).blocks == 1  # Same attention.
+    planned()
+    printed = run("tune", ".", "--for", "vllm", "--m", "2", "--device", "cpu", "--output", FILE).out
+    assert "at 1 batch size: 2.00x" in printed
+
+
+def test_a_rank_may_hold_fewer_experts_than_a_token_chooses():
+    summary = tune(planned(MOE, experts=1), [1, 2])
+    assert (summary.blocks, summary.failed_blocks) == (2, 0)
+
+
 def test_a_block_that_was_logged_but_not_saved_is_chosen_again(fast_wins):
     served = planned()
     tune(served, [2], Worker(Fault("memory", "full")))

@@ -28,6 +28,7 @@ from paddle_tune.release.verify import verify_file
 from paddle_tune.runtime.state import CONFIGS_VARIABLE
 from paddle_tune.store import log
 from paddle_tune.store.results import read_results
+from paddle_tune.store.tuning_key import TuningKey
 from paddle_tune.tuning import tables
 from paddle_tune.tuning.blocks.plan import LARGEST_DECODE_M, Block
 from paddle_tune.tuning.op import Call, Shape
@@ -117,13 +118,17 @@ def _print_gains(path: str, done: tuning.Tuned, calls: Sequence[Call]) -> None:
 
 
 def _print_block_gains(path: str, done: tuning.Tuned, block: Block) -> None:
-    keys = set(done.keys)
-    timed = {(it.tokens, span.key) for it in block.batches(keys) for span in it.spans.values()}
+    """Another model's block may share some keys, so a timing counts only if it had them all."""
+    timed: dict[tuple[str, int, float], set[TuningKey]] = {}
+    for it in log.Reader(log.path_for(path), missing_ok=True):
+        if isinstance(it, log.Winner) and it.block_us and it.block_untuned_us:
+            timing = it.device, it.tokens, it.block_untuned_us / it.block_us
+            timed[timing] = timed.pop(timing, set()) | {it.key}  # The latest comes last.
+    own = {it.tokens: {s.key for s in it.spans.values()} for it in block.batches(set(done.keys))}
     gains = {
-        (it.device, it.tokens): it.block_untuned_us / it.block_us
-        for it in log.Reader(log.path_for(path), missing_ok=True)
-        if isinstance(it, log.Winner) and it.block_us and it.block_untuned_us
-        if (it.tokens, it.key) in timed and it.device in done.devices
+        (device, tokens): gain
+        for (device, tokens, gain), keys in timed.items()
+        if device in done.devices and tokens in own and own[tokens] <= keys
     }
     if gains:
         sizes = counted(len({tokens for _, tokens in gains}), "batch size")

@@ -195,7 +195,7 @@ def _route(rows: int, shares: NDArray[np.float64], chance: np.random.Generator) 
 
 def routed_ids(tokens: int, top_k: int, experts: int, ranks: int) -> NDArray[np.int32]:
     """Each token's experts as [routing, token, choice], with -1 for those on other ranks."""
-    chance, total = np.random.default_rng(experts), experts * ranks
+    chance, total = np.random.default_rng(experts), max(experts * ranks, top_k)
     ids = np.array(
         [_choose(tokens, top_k, chance.gamma(it, size=total), chance) for it in _EVENNESS], np.int32
     )
