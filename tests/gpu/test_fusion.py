@@ -1,11 +1,12 @@
 """gate_up's fused steps on Hopper, in every config: against the separate steps, and float64."""
 
 import ctypes
+import itertools
 
 import numpy as np
 import pytest
 from gpu_experts import GATES, Experts
-from gpu_gemms import KERNELS, USUAL, Rows, Variant, each
+from gpu_gemms import KERNELS, USUAL, Rows, Variant, Weight, each
 from gpu_tensors import (
     DEVICE,
     ORDINAL,
@@ -23,12 +24,13 @@ pytestmark = needs_hopper
 
 FUSED, APART = "scatters=0 activates_apart=0", "scatters=1 activates_apart=1"
 INT4 = Variant("int4_16bit", 128)
+FP8_X = Variant("int4_fp8", 128)
 BLOCK = Variant("fp8_block", 128)
 ACTIVATING = [it for it in KERNELS if it == BLOCK or (it.dtype == "bfloat16" and not it.takes_fp8)]
 EACH_KIND_OF_ROWS = [
     INT4,
     Variant("int4_16bit", 128, dtype="float16"),
-    Variant("int4_fp8", 128),
+    FP8_X,
     BLOCK,
 ]
 FEW_LAUNCHES = "", "split_k=2 resident=2", "cluster_n=2 cluster_m=2"
@@ -54,29 +56,32 @@ def choose(experts, layout, config):
     _core.set_table((TuningKey(op, m, n, k).text, device, config) for m in _core.LADDER)
 
 
-def wrong_configs(experts, layout, call, error_of, *launches):
+def wrong_configs(experts, layout, call, error_of, *launches, fusion=FUSED):
     wrong = {}
     for config in every_config(*gate_up_key(experts, layout), *launches):
         if not (config or "").startswith("kernel=wgmma"):
             continue
-        choose(experts, layout, f"{config} {FUSED}")
-        fused = call()
         choose(experts, layout, f"{config} {APART}")
         apart = call()
-        if experts.variant == BLOCK:  # Its fused gates are not rounded to bfloat16.
-            if not error_of(fused) <= min(1.05 * error_of(apart), experts.bound):
-                wrong[config] = error_of(fused), error_of(apart)
-        elif not torch.equal(fused.nan_to_num(1e4), apart.nan_to_num(1e4)):
+        choose(experts, layout, f"{config} {fusion}")
+        fused = call()
+        if experts.variant == BLOCK:  # It may change tile, and skips a rounding to bfloat16.
+            is_right = error_of(fused) <= min(1.05 * error_of(apart), experts.bound)
+        else:
+            is_right = torch.equal(fused.nan_to_num(1e4), apart.nan_to_num(1e4))
+        if not is_right:
             wrong[config] = error_of(fused), error_of(apart)
     assert error_of(fused) <= experts.bound
     return wrong
 
 
-def wrong_moes(experts, tokens, *launches):
+def wrong_moes(experts, tokens, *launches, **options):
     def error_of(out):
         return experts.moe_error(tokens, out)
 
-    return wrong_configs(experts, "offsets", lambda: experts.moe(tokens), error_of, *launches)
+    return wrong_configs(
+        experts, "offsets", lambda: experts.moe(tokens), error_of, *launches, **options
+    )
 
 
 def wrong_mlps(experts, layout, counts, *launches):
@@ -117,6 +122,23 @@ def test_every_config_activates(rng, variant, layout):
 def test_every_config_gathers(rng, variant, layout, count, top_k, ids):
     experts = layer(rng, variant, 7, 2192, 144)
     assert wrong_moes(experts, experts.tokens(count, top_k, ids)) == {}
+
+
+@each([INT4, BLOCK])
+@pytest.mark.parametrize("fusion", ["scatters=0 activates_apart=1", "scatters=1 activates_apart=0"])
+def test_each_fusion_alone(rng, variant, fusion):
+    experts = layer(rng, variant, 7, 2192, 144)
+    assert wrong_moes(experts, experts.tokens(113, 9), *FEW_LAUNCHES, fusion=fusion) == {}
+
+
+@pytest.mark.parametrize(
+    ("first", "second"), itertools.permutations([INT4, FP8_X, BLOCK], 2), ids=str
+)
+def test_down_may_take_another_kind_of_rows(rng, first, second):
+    experts = layer(rng, first, 5, 256, 128)
+    experts.weights["down"] = Weight(rng, second, 5, 256, 128, size=128**-0.5)
+    experts.bound = Experts(rng, BLOCK, 1, 16, 16).bound
+    assert wrong_moes(experts, experts.tokens(90, 3), *FEW_LAUNCHES) == {}
 
 
 @each([INT4, BLOCK])

@@ -79,7 +79,8 @@ def log(caplog, monkeypatch):
 def configure(folder, settings=None, **flags):
     flags = {"quantization": "paddle_tune", "dtype": "bfloat16", "max_model_len": 64} | flags
     if DEVICE == "cuda":
-        flags["attention_backend"] = "TRITON_ATTN"
+        is_latent = "kv_lora_rank" in (folder / "config.json").read_text()
+        flags["attention_backend"] = "TRITON_MLA" if is_latent else "TRITON_ATTN"
     additional = {} if settings is None else {"paddle_tune": settings}
     return EngineArgs(
         str(folder),
