@@ -135,9 +135,11 @@ Fusion gainful_fusion(const Choice& choice, const Problem& problem, const Device
   // The copying warps delay promotion, and most rows of x are repeats.
   constexpr double kSlowdown = 1.1, kRepeats = 0.8;
   Cost gathering = cost_of(tile, problem, device);
+  const double scattering =
+      std::min(plain, gathering.total()) + kRepeats * problem.k * us_a_row_byte;
   gathering.compute *= kSlowdown;
   return {cost_of(tile, problem, device, true).total() < plain + activation,
-          gathering.total() < plain + kRepeats * problem.k * us_a_row_byte};
+          gathering.total() < scattering};
 }
 
 class WgmmaFamily : public Family {
