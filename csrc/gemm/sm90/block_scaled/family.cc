@@ -132,12 +132,13 @@ Fusion gainful_fusion(const Choice& choice, const Problem& problem, const Device
   // The activation reads 16-bit gates and ups, and writes half as many bytes as values.
   constexpr double kLaunchMicroseconds = 2;
   const double activation = kLaunchMicroseconds + 2.5 * problem.n * us_a_row_byte;
-  // The copying warps delay promotion, and most rows of x are repeats.
+  // The copying warps delay promotion and read L2 less well than TMA. Most rows of x are repeats.
   constexpr double kSlowdown = 1.1, kRepeats = 0.8;
   Cost gathering = cost_of(tile, problem, device);
   const double scattering =
       std::min(plain, gathering.total()) + kRepeats * problem.k * us_a_row_byte;
   gathering.compute *= kSlowdown;
+  gathering.cache *= kSlowdown;
   return {cost_of(tile, problem, device, true).total() < plain + activation,
           gathering.total() < scattering};
 }
