@@ -114,3 +114,19 @@ def test_the_same_bits_on_two_streams(rng, variant, count):
     outs = tokens[0].new_full((50, count, 512), np.nan)
     on_two_streams(lambda out=out: experts.moe(tokens, out) for out in outs)
     assert (outs == outs[0]).all()
+
+
+@each(EACH_KIND_OF_ROWS)
+@pytest.mark.parametrize("count", [2, 40, 600])
+def test_graphs_replay_other_routing_on_two_streams(rng, variant, count):
+    experts = Experts(rng, variant, 16, 512, 128)
+    calls = [(experts.tokens(count, 8), experts.x(count)) for _ in range(2)]
+    graphs = [captured(lambda call=call: experts.moe(*call)) for call in calls]
+    for tokens, out in calls:
+        out.fill_(np.nan)
+        for tensor, new in zip(tokens, experts.tokens(count, 8), strict=True):
+            tensor.copy_(new)
+    on_two_streams(graph.replay for graph in graphs * 10)
+    for tokens, out in calls:
+        assert torch.equal(out, experts.moe(tokens))
+        assert experts.moe_error(tokens, out) <= experts.bound
