@@ -232,6 +232,12 @@ __device__ __forceinline__ void wait_for_async_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kGroupsLeft) : "memory");
 }
 
+// Waits for all of this thread's copies, as it must before it exits.
+__device__ __forceinline__ void finish_async_copies() {
+  commit_async_copies();
+  wait_for_async_copies<0>();
+}
+
 // Dependent launch. Until this returns, the stream's previous kernel may still be writing, so
 // global memory may be prefetched into L2 but neither read nor written.
 __device__ __forceinline__ void wait_for_previous_kernel() {

@@ -9,9 +9,8 @@ struct Fusion {
   // The output is the activation of the gates and ups, and has half of N. A mixed-input kernel
   // gives the same bits as the separate step.
   bool activates = false;
-  bool gathers =
-      false;           // x has a row for each token, and ExpertChoices::sources says which to take.
-  bool sorts = false;  // It gathers by the ids themselves, and writes `rows` and `ends`.
+  bool gathers = false;  // x has a row for each token: see ExpertChoices::sources.
+  bool sorts = false;    // It gathers by the ids themselves, and writes `rows` and `ends`.
 
   constexpr bool any() const { return activates || gathers; }
 };

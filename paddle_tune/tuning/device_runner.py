@@ -8,6 +8,7 @@ from paddle_tune.store.tuning_key import TuningKey
 from paddle_tune.tuning import output_check
 from paddle_tune.tuning.arena import Arena
 from paddle_tune.tuning.between import Ranking
+from paddle_tune.tuning.plan import first_m_of_bucket
 from paddle_tune.tuning.rates import Slowdown
 from paddle_tune.tuning.search import SHORTEST_US, Fault, Samples, back_and_forth
 from paddle_tune.tuning.workloads.protocol import Describe, Device, Launch
@@ -39,7 +40,7 @@ class DeviceRunner:
         self._arena, self._bench = arena, arena.bench
         self._starting, self._one_at_a_time = starting, one_at_a_time
         self._m = key.m
-        self.first_m = max((limit for limit in _core.LADDER if limit < key.m), default=0) + 1
+        self.first_m = first_m_of_bucket(key.m)
         self.range_ends: Sequence[int] = (
             [key.m] if self.workload.m_is_a_hint else _core.m_range_ends(key.m)
         )

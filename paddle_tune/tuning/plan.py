@@ -15,6 +15,10 @@ _CPU_LARGEST_M, _CPU_MOST_FLOPS = 128, 2.5e8
 _CPU_LEAST_M = 4  # Fewer rows are no quicker: the time goes into reading the weights.
 
 
+def first_m_of_bucket(limit: int) -> int:
+    return max((it for it in _core.LADDER if it < limit), default=0) + 1
+
+
 def served_layers(layers: Iterable[Layer], ops: Sequence[Op]) -> list[Layer]:
     return [layer for layer in layers if any(op.serves(layer) for op in ops)]
 

@@ -62,9 +62,7 @@ class Effort:
     contenders: int = 10  # The most that are timed at one such M.
     widens_screen: bool = False  # Past its time, if the timings belie the predictions.
     is_brief_on_cpu: bool = True
-    block_us: float = (
-        0  # The time for a model's block at each batch size. With 0 it takes the least.
-    )
+    block_us: float = 0  # For a model's block at each batch size. With 0 it takes the least.
 
     def on_cpu(self) -> "Effort":
         """A CPU's times have no steps, and scatter too much to judge the predictions by."""

@@ -22,6 +22,8 @@ class Gemm {
   Gemm(const CheckedWeight& weight, int64_t rows, int64_t expected_m, DType x_dtype,
        Context& context);
 
+  int64_t all_rows() const { return all_rows_; }  // Over all experts.
+
   // The step that makes this GEMM's x, less its input and outputs.
   quantize_fp8::Args narrowing(const Routing& routing) const;
   size_t scale_bytes(int64_t rows) const;                                          // Of that step.

@@ -52,25 +52,24 @@ Mlp::Mlp(const MlpWeights& weights, int64_t rows, int64_t expected_m, DType x_dt
     : gate_up(weights.gate_up, rows, expected_m, x_dtype, context),
       down(weights.down, rows, expected_m, gate_up.inner_dtype(), context),
       activation_(weights.activation),
-      context_(context),
-      rows_(rows *
-            (down.weight.variant.layout == RowLayout::kMasked ? down.weight.variant.experts : 1)) {
+      context_(context) {
   // A kernel stores the kind of x that it reads.
   const bool is_same_x = gate_up.x_dtype == down.x_dtype &&
                          gate_up.narrowing({}).groupsize == down.narrowing({}).groupsize;
   gate_up.fuse({is_same_x, may_gather, may_gather}, activation_);
-  hidden_ = context.workspace.reserve(rows_ * weights.down.k * size_of(down.x_dtype));
-  hidden_scales_ = context.workspace.reserve(down.scale_bytes(rows_));
+  hidden_ = context.workspace.reserve(down.all_rows() * weights.down.k * size_of(down.x_dtype));
+  hidden_scales_ = context.workspace.reserve(down.scale_bytes(down.all_rows()));
 }
 
 void Mlp::reserve(int64_t x_rows, size_t sum_bytes) {
   const auto aligned = [](size_t bytes) { return round_up(bytes, Workspace::kAlignment); };
   const Fusion& fusion = gate_up.fusion();
+  const int64_t rows = gate_up.all_rows();
   sources_ = x_rows * gate_up.weight.k * size_of(gate_up.x_dtype);
-  x_scales_ = aligned(sources_ + (fusion.gathers ? rows_ * sizeof(int32_t) : 0));
-  sums_ = x_scales_ + aligned(x_rows ? gate_up.scale_bytes(rows_) : 0);
+  x_scales_ = aligned(sources_ + (fusion.gathers ? rows * sizeof(int32_t) : 0));
+  sums_ = x_scales_ + aligned(x_rows ? gate_up.scale_bytes(rows) : 0);
   const size_t own_sums =
-      fusion.activates ? 0 : rows_ * gate_up.weight.n * size_of(gate_up.inner_dtype());
+      fusion.activates ? 0 : rows * gate_up.weight.n * size_of(gate_up.inner_dtype());
   shared_ = context_.workspace.reserve(std::max(sums_ + own_sums, sum_bytes));
 }
 

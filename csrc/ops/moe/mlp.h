@@ -62,7 +62,6 @@ class Mlp {
 
   gemm::Activation activation_;
   Context& context_;
-  int64_t rows_;
   size_t sources_ = 0, x_scales_ = 0, sums_ = 0;
   Workspace::Part shared_, hidden_, hidden_scales_;
 };

@@ -10,7 +10,6 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from statistics import median
 
-from paddle_tune import _core
 from paddle_tune.errors import InputError
 from paddle_tune.store import config_file, files, log, ranges
 from paddle_tune.store.files import StrPath
@@ -18,6 +17,7 @@ from paddle_tune.store.results import Results, read_results
 from paddle_tune.store.tuning_key import TuningKey
 from paddle_tune.tuning.blocks.plan import Batch, Block, Span
 from paddle_tune.tuning.job import BlockFindings, BlockTask, Job, Machine, Outcome, Settings
+from paddle_tune.tuning.plan import first_m_of_bucket
 from paddle_tune.tuning.records import brief
 from paddle_tune.tuning.schedule import Schedule
 from paddle_tune.tuning.search import Fault
@@ -127,9 +127,8 @@ def _revised(winner: log.Winner, span: Span, tokens: int, found: BlockFindings) 
     )
     if not (pick := found.picks.get(span.key)):
         return winner
-    first_m = max((it for it in _core.LADDER if it < span.key.m), default=0) + 1
     chosen = ranges.Range(span.first_m, span.m, pick.config)
-    parts = ranges.with_range(winner.entry, first_m, span.key.m, chosen)
+    parts = ranges.with_range(winner.entry, first_m_of_bucket(span.key.m), span.key.m, chosen)
     entry = ranges.text_of(parts) if len(parts) > 1 else ""
     winner = replace(winner, config=parts[-1].config, ranges=entry, bucket_speedup=0.0)
     if not pick.alone:

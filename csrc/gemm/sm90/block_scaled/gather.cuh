@@ -59,12 +59,6 @@ using OperandWarpRows = GatheredRows<B, 56, 96>;
 template <class B>
 using ScaleWarpRows = GatheredRows<B, 96, 128>;
 
-// Before a warp that has used cp.async exits.
-__device__ __forceinline__ void finish_async_copies() {
-  cuda::commit_async_copies();
-  cuda::wait_for_async_copies<0>();
-}
-
 // The warp that has nothing else to do.
 template <class B>
 __device__ __forceinline__ void gather_rows(const B& cta) {
@@ -82,7 +76,7 @@ __device__ __forceinline__ void gather_rows(const B& cta) {
       cuda::arrive_after_async_copies(pipeline.full());
     }
   }
-  finish_async_copies();
+  cuda::finish_async_copies();
 }
 
 }  // namespace paddle_tune::gemm::block_scaled

@@ -143,7 +143,7 @@ __device__ __forceinline__ void load_operands(const B& cta) {
       load_sharing(work, true);
     }
   }
-  if constexpr (B::kGathers) finish_async_copies();
+  if constexpr (B::kGathers) cuda::finish_async_copies();
   pipeline.drain();
 }
 
@@ -207,7 +207,7 @@ __device__ __forceinline__ void load_scales(const B& cta) {
       load_tile_scales(cta, work, pipeline, row_stride);
     }
   }
-  finish_async_copies();
+  cuda::finish_async_copies();
 }
 
 }  // namespace paddle_tune::gemm::block_scaled

@@ -91,8 +91,7 @@ __device__ __forceinline__ void schedule(const AdaptiveCta<S>& cta, Scheduler& s
     }
     fetch_vectors(cta, work, slot);
   }
-  cuda::commit_async_copies();
-  cuda::wait_for_async_copies<0>();
+  cuda::finish_async_copies();
 }
 
 template <class S>
@@ -129,8 +128,7 @@ __device__ __forceinline__ void produce_and_gather(const AdaptiveCta<S>& cta) {
       }
     });
   }
-  cuda::commit_async_copies();
-  cuda::wait_for_async_copies<0>();
+  cuda::finish_async_copies();
 }
 
 template <class S>
@@ -149,8 +147,7 @@ __device__ __forceinline__ void gather_beside_producer(const AdaptiveCta<S>& cta
       gather.load(cta, tokens, cta.stage(pipeline.stage()), pipeline.full());
     }
   }
-  cuda::commit_async_copies();
-  cuda::wait_for_async_copies<0>();
+  cuda::finish_async_copies();
 }
 
 }  // namespace paddle_tune::gemm::mixed_input

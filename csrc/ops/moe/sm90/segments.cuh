@@ -119,8 +119,7 @@ class SegmentProducts {
       fill_ring();
     } else {
       for_each_part([&](const Cursor& at, int, int stages) { fetch_x(at, stages); });
-      cuda::commit_async_copies();
-      cuda::wait_for_async_copies<0>();
+      cuda::finish_async_copies();
     }
     T::Loops::multiply(p_, *this);
     cuda::wait_for_async_copies<0>();
