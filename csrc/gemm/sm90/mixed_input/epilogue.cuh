@@ -124,7 +124,8 @@ class Epilogue {
 
   __device__ void store(Totals<S>& totals, const Work& work) {
     const int tokens = min(cta_.p.routing.rows - work.token, S::kTokens);
-    cuda::finish_async_copies();
+    cuda::commit_async_copies();
+    cuda::wait_for_async_copies<0>();
     if (cta_.is_gated<S>()) meet_consumers<S>();
     store_sums(totals, work, direct_tile<S>(cta_, work, tokens));
     if (cta_.is_gated<S>()) activate_tile<S>(cta_, work, tokens, !S::kNarrow && !splits());
