@@ -83,6 +83,16 @@ def test_other_shapes_and_sizes_replace_the_usual_ones():
     ]
 
 
+def test_skewing_changes_only_the_routing_of_cells_with_experts():
+    even, skewed = chosen("--op", "moe", "mlp"), chosen("--op", "moe", "mlp", "--skewed")
+    for before, after in zip(even, skewed, strict=True):
+        assert after.has("skewed") == (after.op == "moe")
+        assert (after.format, after.is_block_scaled) == (before.format, before.is_block_scaled)
+    assert (
+        len(chosen("--op", "fp8int4_grouped", "--skewed", "--variant", "g128", "g128_skewed")) == 40
+    )
+
+
 def test_a_seed_draws_the_between_sizes():
     def sizes(seed):
         return {case.m for case in chosen("--variant", "g128_between", "--seed", seed)}

@@ -71,8 +71,9 @@ PEERS = {
     **dict.fromkeys(["cublas", "cublas_bf16", "cublaslt_fp8", "cublaslt_fp8_fast"]),
     **dict.fromkeys(["memcpy", "copy_kernel"]),
     **dict.fromkeys(f"paddle_tune_{it}" for it in ("untuned", "best", "portable", "fp8", "gemms")),
+    "paddle_tune_float16": None,
 }
-PEERS_ON_REQUEST = ["marlin", "machete", "paddle_tune_portable"]
+PEERS_ON_REQUEST = ["marlin", "machete", "paddle_tune_portable", "paddle_tune_float16"]
 
 
 class Format(NamedTuple):
@@ -114,7 +115,7 @@ class Case(NamedTuple):
 
     @property
     def is_block_scaled(self) -> bool:
-        return self.op == "fp8_block" or (self.op, self.variant) == ("moe", "fp8")
+        return self.op == "fp8_block" or (self.op == "moe" and self.has("fp8"))
 
     @property
     def routed_rows(self) -> int:

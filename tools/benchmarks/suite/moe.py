@@ -62,7 +62,7 @@ class Trial(BaseTrial):
     def ours(self, config: str | None) -> Contender:
         """It takes no config: its GEMMs look theirs up."""
         case, ids = self.case, self.ids if self.case.top_k else []
-        options = {"groupsize": 128} if (case.op, case.variant) == ("moe", "g128") else {}
+        options = {"groupsize": 128} if case.op == "moe" and case.has("g128") else {}
 
         def call(copy: int) -> Tensor:
             gate_up, down = (copies[copy % len(copies)] for copies in self.copies)

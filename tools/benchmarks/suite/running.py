@@ -5,10 +5,12 @@ import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from copy import copy as shallow_copy
 from dataclasses import replace
 from importlib.util import find_spec
 from itertools import chain, zip_longest
 from multiprocessing.connection import Connection
+from typing import Any
 
 import torch
 
@@ -18,7 +20,7 @@ from paddle_tune.store.tuning_key import TuningKey, parse_key
 from paddle_tune.tuning import tune
 
 from . import compiling, timing
-from .cases import PEERS, Case
+from .cases import MOE_OPS, PEERS, Case
 from .summary import Row, notify
 from .supervisor import Job, is_ours
 from .timing import Contender, Settings
@@ -73,6 +75,12 @@ def _portable(trial: BaseTrial, key: TuningKey) -> Settings:
     return _finalists(trial, usable[:SCREENED])
 
 
+def _in_float16(trial: Any) -> Settings:
+    twin = shallow_copy(trial)
+    twin.x = trial.x.half()
+    return {"": twin.ours(None)}
+
+
 class Runner:
     def __init__(self, job: Job, supervisor: Connection) -> None:
         self.job = replace(job, peers=list(filter(_is_installed, job.peers)))
@@ -117,6 +125,8 @@ class Runner:
             it._replace(m=case.m) if _core.bucket(case.m) == it.m else it for it in self.keys[case]
         ]
 
+        has_layers = case.op in (*MOE_OPS, "mlp", "blocks")
+
         def tuned() -> Settings:
             configs = [_core.table_config(*key, timing.DEVICE) for key in keys]
             if None in configs:
@@ -126,15 +136,17 @@ class Runner:
             return {"": trial.ours(None)}
 
         def untuned() -> Settings:
-            if case.op == "blocks":
+            if has_layers:
                 return {"": self._without_table(trial.ours(None))}
             return {"": trial.ours(_core.untuned_config(*keys[0], timing.DEVICE))}
 
         peers = trial.peers()
-        if len(keys) == 1 or case.op == "blocks":
+        if len(keys) == 1 or has_layers:
             peers["paddle_tune_untuned"] = untuned
         if case.op in ("gemm_16bit", "grouped_16bit"):
             peers["paddle_tune_portable"] = lambda: _portable(trial, keys[0])
+        if case.has("16bit") and case.op != "blocks":
+            peers["paddle_tune_float16"] = lambda: _in_float16(trial)
         if case.has("between"):
             peers["paddle_tune_best"] = lambda: _best(trial, keys[0])
         return {"paddle_tune": tuned} | {it: peers[it] for it in peers if it in self.job.peers}

@@ -36,6 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="only these experts, as one rank holds them; repeat it for several models",
     )
     other("--other-m", nargs="+", type=int, default=[], metavar="M", help="in place of the usual M")
+    other("--skewed", action="store_true", help="route tokens by Zipf's law, and not evenly")
     other("--seed", type=int, help="draw the between cells' M at random from this")
 
 
@@ -46,6 +47,11 @@ def _model(sizes: list[int]) -> cases.MoeModel:
     if model.hidden % 128 or model.intermediate % 128:
         raise ValueError(f"--moe-sizes needs HIDDEN and INTERMEDIATE in 128s: {model}")
     return model
+
+
+def _skewed(case: Case) -> Case:
+    is_even = case.top_k and not case.has("skewed")
+    return case._replace(variant=f"{case.variant}_skewed") if is_even else case
 
 
 def chosen_cases(args: argparse.Namespace) -> list[Case]:
@@ -65,4 +71,4 @@ def chosen_cases(args: argparse.Namespace) -> list[Case]:
             every = [case for case in every if getattr(case, name) in wanted]
     if not every:
         raise ValueError("no cell passes all of these filters; drop one")
-    return every
+    return list(dict.fromkeys(map(_skewed, every))) if args.skewed else every

@@ -145,6 +145,7 @@ def _table(op: str, rows: list[Row]) -> str:
     zeros = [row for row in rows if row["variant"].endswith("_zeros")]
     lines += _lines(zeros, "time over no zero points", zero_point_cost, max)
     lines += _lines(rows, "time over its GEMMs", ratio_of([OURS], "paddle_tune_gemms"), max)
+    lines += _lines(rows, "float16's time over this", ratio_of(["paddle_tune_float16"]), max)
     columns = ["beside", *(it for it in COLUMNS if any(line.get(it) for line in lines))]
     figures = [[line["variant"], *(line.get(it, "") for it in columns)] for line in lines]
     return markdown([op, *columns], figures)
