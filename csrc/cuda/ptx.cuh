@@ -188,22 +188,13 @@ __device__ __forceinline__ void copy_async(uint32_t to, const void* from, bool i
   }
 }
 
-// 16 bytes, with no branch around it.
+// 16 bytes, with no branch around it. Unlike in copy_async, `in_bounds` costs no instruction.
 __device__ __forceinline__ void copy_async_if(bool condition, uint32_t to, const void* from,
                                               bool in_bounds = true) {
   asm volatile(
       "{ .reg .pred p, past; setp.ne.b32 p, %2, 0; setp.eq.b32 past, %3, 0;"
       "  @p cp.async.cg.shared.global [%0], [%1], 16, past; }" ::"r"(to),
       "l"(from), "r"(int{condition}), "r"(int{in_bounds})
-      : "memory");
-}
-
-// 16 bytes. Unlike copy_async's count of bytes, this flag costs no instruction.
-__device__ __forceinline__ void copy_async_or_zeros(uint32_t to, const void* from, bool in_bounds) {
-  asm volatile(
-      "{ .reg .pred past; setp.eq.b32 past, %2, 0;"
-      "  cp.async.cg.shared.global [%0], [%1], 16, past; }" ::"r"(to),
-      "l"(from), "r"(int{in_bounds})
       : "memory");
 }
 

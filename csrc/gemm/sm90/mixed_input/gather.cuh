@@ -40,8 +40,8 @@ class Gather {
       const char* const from = cuda::row_address(from_, tokens_[i], cta.p.fused.x_row_bytes);
 #pragma unroll
       for (int k = 0; k < S::kStageK; k += cuda::kSwizzleBytes) {
-        cuda::copy_async_or_zeros(to[i % 2] + k * S::kTokens + i * kStepRows * cuda::kSwizzleBytes,
-                                  from + k, k < bytes_left_);
+        cuda::copy_async_if(true, to[i % 2] + k * S::kTokens + i * kStepRows * cuda::kSwizzleBytes,
+                            from + k, k < bytes_left_);
       }
     }
     cuda::arrive_after_async_copies(full);
