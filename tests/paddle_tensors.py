@@ -1,5 +1,7 @@
 """Between NumPy arrays, which may hold ml_dtypes, and Paddle tensors. Skips without Paddle."""
 
+from contextlib import contextmanager
+
 import numpy as np
 import pytest
 from reference import BFLOAT16, E4M3
@@ -32,6 +34,17 @@ def array(value):
 def same_bits(left, right):
     left, right = (v if isinstance(v, np.ndarray) else array(v) for v in (left, right))
     return (left.dtype, left.shape, left.tobytes()) == (right.dtype, right.shape, right.tobytes())
+
+
+@contextmanager
+def ops_that_ran():
+    """The names of our ops that are called, or put into a graph."""
+    from paddle_tune.ops import _shared
+
+    names, call = [], _shared._call
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_shared, "_call", lambda op, *given: names.append(op) or call(op, *given))
+        yield names
 
 
 def translated(function, *inputs, afresh=True):

@@ -7,6 +7,7 @@ from typing import Any
 from paddle_tune import ops
 from paddle_tune.checkpoint.folder import naming
 from paddle_tune.errors import InputError
+from paddle_tune.fastdeploy import mlps
 from paddle_tune.fastdeploy.method import (
     Method,
     floats,
@@ -23,6 +24,10 @@ class DenseMethod(Method):
 
     def _quantize(self, layer: Any, w: Tensor) -> QuantizedWeight:
         raise NotImplementedError
+
+    def create_weights(self, layer: Any, **extra_weight_attrs: Any) -> None:
+        self._parent = mlps.builder_of(layer)
+        super().create_weights(layer, **extra_weight_attrs)
 
     def _create_weights(self, layer: Any, attributes: dict[str, Any]) -> None:
         self._weight, (k, n) = None, layer.weight_shape
@@ -51,7 +56,13 @@ class DenseMethod(Method):
     def process_loaded_weights(self, layer: Any, weight: Tensor) -> None:
         with naming(layer.prefix):
             quantized = self._quantize(layer, floats(weight, *layer.weight_shape))
-        self._weight = store_weight(layer, "weight", quantized)
+        self._store(layer, quantized)
+
+    def _store(self, layer: Any, weight: QuantizedWeight) -> None:
+        is_first_load = self._weight is None
+        self._weight = store_weight(layer, "weight", weight)
+        if is_first_load and self._parent:
+            mlps.fuse_once_loaded(self._parent(), layer, DenseMethod.apply)
 
     def process_prequanted_weights(
         self, layer: Any, state_dict: Any, is_rearrange: bool = False
@@ -61,14 +72,21 @@ class DenseMethod(Method):
             'are quantised while they load, from a 16-bit checkpoint; set "is_quantized": false'
         )
 
-    def apply(self, layer: Any, x: Tensor) -> Tensor:
+    def apply(self, layer: Any, x: Tensor | tuple[Any, Tensor]) -> Tensor:
+        """In a fused MLP, down gets the gate_up layer and that layer's input."""
         if self._weight is None:
             raise RuntimeError(f"{layer.prefix}.weight was not loaded whole; check the checkpoint")
-        return ops.gemm(x, self._weight, bias=layer.bias if self._adds_bias(layer) else None)
+        if not isinstance(x, tuple):
+            return ops.gemm(x, self._weight, bias=_bias(layer))
+        gate_up, x = x
+        weights = gate_up.quant_method._weight, self._weight
+        return ops.mlp(x, *weights, gate_up_bias=_bias(gate_up), down_bias=_bias(layer))
 
-    def _adds_bias(self, layer: Any) -> bool:
-        """Where FastDeploy has add_bias, a layer may leave its bias until after the all-reduce."""
-        return bool(layer.add_bias if hasattr(layer, "add_bias") else layer.with_bias)
+
+def _bias(layer: Any) -> Tensor | None:
+    """Where FastDeploy has add_bias, a layer may leave its bias until after the all-reduce."""
+    adds = layer.add_bias if hasattr(layer, "add_bias") else layer.with_bias
+    return layer.bias if adds else None
 
 
 def _marking(load: Callable[..., None]) -> Callable[..., None]:

@@ -19,6 +19,12 @@ def leaving(layer: Any, reason: str) -> None:
     _say_once(f"nothing replaced in {_kind(layer)}: {reason}")
 
 
+def running_mlp(layer: Any, why_apart: str | None) -> None:
+    """Of the MLP that holds this layer."""
+    how = f"separate layers: {why_apart}" if why_apart else "one op"
+    _say_once(f"runs {_kind(layer).rpartition('.')[0]} as {how}")
+
+
 def watch(layer_class: type[Any], has_deep_gemm: bool) -> None:
     """Reports on each layer whose method is not ours. Ours report for themselves."""
     build = layer_class.__init__

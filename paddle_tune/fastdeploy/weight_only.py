@@ -20,7 +20,7 @@ from paddle_tune.fastdeploy.experts import (
     routing_of,
     shapes_of,
 )
-from paddle_tune.fastdeploy.method import Method, dtype_name, store_weight, streams_weights
+from paddle_tune.fastdeploy.method import Method, dtype_name, streams_weights
 from paddle_tune.frontend.gemm import Operand
 from paddle_tune.ops._paddle import Tensor, paddle, traced_whole
 from paddle_tune.ops._shared import shared
@@ -120,7 +120,7 @@ class PerChannelLinear(_WeightOnly, DenseMethod):
     def _convert(self, layer: Any, stored: Tensor, scale: Tensor) -> None:
         with naming(layer.prefix):
             weight = self._packed(layer, *self._unpacked(stored, scale, *layer.weight_shape))
-        self._weight = store_weight(layer, "weight", weight)
+        self._store(layer, weight)
 
 
 class GroupedLinear(_WeightOnly, DenseMethod):

@@ -26,6 +26,7 @@ from paddle_tune.frontend.models import (
 from paddle_tune.nn import QuantizedLinear
 from paddle_tune.ops._paddle import paddle
 from paddle_tune.ops._shared import shared
+from paddle_tune.paddleformers.mlps import fuse_mlps
 from paddle_tune.paddleformers.quantizing import is_replaceable, refuse_export, replace
 from paddle_tune.paddleformers.sources import Source, Sources
 from paddle_tune.store.files import StrPath
@@ -69,6 +70,7 @@ def from_pretrained(
         )
     if (path := checkpoint.folder / "generation_config.json").is_file():
         model.generation_config = GenerationConfig.from_dict(read_object(path))
+    fuse_mlps(model)
     refuse_export(model)
     model.eval()
     return model

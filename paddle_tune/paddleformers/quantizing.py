@@ -17,6 +17,7 @@ from paddle_tune.frontend.models import (
 )
 from paddle_tune.nn import QuantizedLinear
 from paddle_tune.ops._paddle import paddle
+from paddle_tune.paddleformers.mlps import fuse_mlps
 from paddle_tune.weights import Format
 
 
@@ -39,6 +40,7 @@ def quantize_model(model: Any, format: Format, method: str, skip: Skip) -> Any:
         replace(model, name, layers[id(linear)])
     for parameter in model.parameters():
         parameter.stop_gradient = True
+    fuse_mlps(model)
     refuse_export(model)
     return model
 

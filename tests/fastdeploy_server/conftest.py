@@ -70,4 +70,6 @@ def server(installed):
         FusedMoE=models.moe.FusedMoE,
         Linear=models.linear.Linear,
         MergedLinear=models.linear.MergedLinear,
+        RowLinear=models.linear.RowLinear,
+        SiluAndMul=installed("layers.activation").SiluAndMul,
     )

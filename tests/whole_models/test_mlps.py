@@ -9,6 +9,7 @@ from tiny_models import distance, tiny, torch
 from paddle_tune.frontend.layers.gated_forward import gated_forward
 from paddle_tune.torch import nn
 from paddle_tune.torch._shared import shared
+from paddle_tune.transformers.mlps import fuse_mlps
 from paddle_tune.transformers.quantizing import dequantized
 
 WIDTH, SCALE = 128, 2
@@ -74,6 +75,23 @@ def test_compiled_ones_share_a_graph():
         layer.mlp.compile(backend=backend, fullgraph=True)
         layer.mlp(x)
     assert len(graphs) == 1 and "quantized_mlp" in graphs[0].code
+
+
+def test_a_compiled_one_watches_what_was_absent():
+    class Optional(torch.nn.Module):
+        def forward(self, x):
+            gate, up = self.gate_up_proj(x).chunk(2, dim=-1)
+            out = self.down_proj(self.activation_fn(gate) * up)
+            return out if self.last is None else self.last(out)
+
+    module, x, graphs = Optional(), inputs(), []
+    module._modules, module.last = quantized("phi3").model.layers[0].mlp._modules, None
+    fuse_mlps(module)
+    module.compile(backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
+    module(x)
+    module.last = torch.nn.ReLU()
+    assert module(x).min() == 0
+    assert ["quantized_mlp" in it.code for it in graphs] == [True, False]
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,9 @@ import checkpoint_files as files
 import numpy as np
 import pytest
 from command_line import ROOT
-from safetensors.numpy import save_file
+from paddle_tensors import array, ops_that_ran, tensor
+from reference import BFLOAT16, gated, relative_error
+from safetensors.numpy import load_file, save_file
 
 paddle = pytest.importorskip("paddle")
 from paddle_tune import nn, ops  # noqa: E402
@@ -115,6 +117,30 @@ def test_a_family_matches_its_dequantised_self(library, rng, tmp_path, family):
         if name.endswith("_proj"):
             layer.weight.set_value(ops.quantize(layer.weight.detach(), groupsize=32).dequantize())
     assert distance(rounded, expected) < 0.02
+
+
+@pytest.mark.parametrize("fuse_swiglu", [False, True])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_bfloat16_mlp_is_one_op_where_gate_and_up_are_one_layer(
+    library, rng, tmp_path, family, fuse_swiglu
+):
+    write(tmp_path, rng, family)
+    module = nn.from_pretrained(tmp_path, fuse_swiglu=fuse_swiglu).model.layers[0].mlp
+    module = module.experts[1] if "Moe" in family else module
+    if family == "Llama":
+        assert type(module) is sys.modules["paddleformers.nn.mlp"].MLP
+        return
+    x = rng.normal(size=(9, HIDDEN)).astype(BFLOAT16)
+    with ops_that_ran() as names:
+        out = array(module(tensor(x)))
+    assert names == ["quantized_mlp"]
+    stored = load_file(tmp_path / "plain" / "model.safetensors")
+    prefix = f"{BLOCK}.mlp." + "experts.1." * ("Moe" in family)
+    parts = ["gate_up"] if family == "Phi3" else ["gate", "up"]
+    gate_up = np.vstack([stored[f"{prefix}{it}_proj.weight"] for it in parts])
+    gate = "gelu_tanh" if family == "Gemma3" and not fuse_swiglu else "silu"
+    hidden = gated(x.astype(np.float64) @ gate_up.T, gate)
+    assert relative_error(out, hidden @ stored[f"{prefix}down_proj.weight"].T) < 8e-3
 
 
 def test_experts_are_linear_layers_beside_a_float_router(library, rng, tmp_path):

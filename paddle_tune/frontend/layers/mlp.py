@@ -12,12 +12,19 @@ def why_apart(gate_up: LinearLayer, down: LinearLayer, dtype: str) -> str | None
     for layer in gate_up, down:
         if layer._has_steps or layer._settings["padded_n"]:
             return "a projection is padded, or reorders, scales or rotates its input"
-    if gate_up.out_features != 2 * down.in_features or gate_up.in_features != down.out_features:
+    shapes = (gate_up.in_features, gate_up.out_features), (down.in_features, down.out_features)
+    return why_gemms_apart(shapes, (gate_up.input_format, down.input_format), dtype)
+
+
+def why_gemms_apart(shapes: Any, input_formats: tuple[str, str], dtype: str) -> str | None:
+    """The same for two bare GEMMs, gate_up's first. Each shape is (K, N)."""
+    (hidden, width), (intermediate, out) = shapes
+    if width != 2 * intermediate or hidden != out:
         return "its projections are not (H, 2I) and (I, H)"
-    if gate_up.input_format != down.input_format:
+    if input_formats[0] != input_formats[1]:
         return "its projections take different activations"
     # The op would round float32 sums once more, and take one more launch to scale float16 rows.
-    if dtype != "bfloat16" and (dtype != "float16" or down.input_format != "fp8"):
+    if dtype != "bfloat16" and (dtype != "float16" or input_formats[1] != "fp8"):
         return "only bfloat16 is fused, and float16 with fp8 activations"
     return None
 

@@ -1,6 +1,13 @@
+from types import SimpleNamespace
+
 import numpy as np
 import paddle
 from fastdeploy.model_executor.utils import share, write, zeros
+
+
+def tensor_model_parallel_all_reduce(x, group):
+    """As if each of the group's ranks had the same x."""
+    return paddle.scale(x.astype("float32"), group.nranks).astype(x.dtype)
 
 
 class UnquantizedLinearMethod:
@@ -10,6 +17,7 @@ class UnquantizedLinearMethod:
 class LinearBase(paddle.nn.Layer):
     def __init__(self, fd_config, prefix, input_size, output_size, with_bias, skip_quant):
         super().__init__()
+        self.forward = self.forward_cuda
         self.fd_config, self.prefix, self.with_bias = fd_config, prefix, with_bias
         self.is_quantized = fd_config.model_config.is_quantized
         self.weight_key = f"{prefix}.quant_weight" if self.is_quantized else f"{prefix}.weight"
@@ -51,8 +59,26 @@ class Linear(LinearBase):
         if self.with_bias:
             self.bias.set_value(state_dict.pop(f"{self.prefix}.bias"))
 
-    def forward(self, x):
+    def forward_cuda(self, x):
         return self.quant_method.apply(self, x)
+
+
+class RowLinear(Linear):
+    def __init__(self, fd_config, prefix, k, n, with_bias=False, reduce_results=True):
+        super().__init__(fd_config, prefix, k, n, with_bias, output_dim=False)
+        self.tp_size, self.reduce_results = fd_config.parallel_config.tp, reduce_results
+        self.tp_group, self.split_token = SimpleNamespace(nranks=self.tp_size), False
+
+    def all2all_transpose(self, x):
+        return x[::-1]
+
+    def forward_cuda(self, x):
+        if self.split_token:
+            x = self.all2all_transpose(x)
+        out = self.quant_method.apply(self, x)
+        if self.reduce_results and self.tp_size > 1:
+            out = tensor_model_parallel_all_reduce(out, self.tp_group)
+        return out
 
 
 class MergedLinear(Linear):
