@@ -26,6 +26,7 @@ from paddle_tune.store import config_file, files
 from paddle_tune.store.tuning_key import TuningKey
 from paddle_tune.tuning import plan, registry, selection
 from paddle_tune.tuning.blocks.plan import Block
+from paddle_tune.tuning.blocks.stage import BlockSchedule
 from paddle_tune.tuning.job import DEFAULT_TIMEOUT, Machine, Settings, Worker
 from paddle_tune.tuning.op import Op, Shape
 from paddle_tune.tuning.search import EXHAUSTIVE, FAST
@@ -200,7 +201,12 @@ def run_tune(
         machine = _planned_machine(args)
         keys = keys_on(machine.is_cpu if machine else args.device == "cpu")
         left = keys if args.force or machine is None else untuned(keys, output, machine)
-        print_plan(keys, left)
+        blocks = len(list(block.batches(set(keys)))) if block else 0
+        if block and machine and not args.force:
+            schedule = BlockSchedule(block, keys, args.output, [machine], Settings())
+            left = [*left, *(it.key for it in schedule.failures.unsafe)]
+            blocks = schedule.count_after(machine.name, left)
+        print_plan(keys, left, blocks)
         return None
     if not os.path.exists(args.output):
         files.check_writable(args.output)

@@ -14,7 +14,14 @@ from typing import NamedTuple
 
 from paddle_tune.errors import InputError, excerpt
 from paddle_tune.store import files, pending, sweep_entry
-from paddle_tune.store.entry_lines import OUR_NAME, compose, configs_in, scan, with_config
+from paddle_tune.store.entry_lines import (
+    OUR_NAME,
+    compose,
+    configs_in,
+    scan,
+    with_config,
+    without_device,
+)
 from paddle_tune.store.files import StrPath
 from paddle_tune.store.tuning_key import KEY_PATTERN, TuningKey, parse_key
 
@@ -156,13 +163,25 @@ class Output:
     def save(self, entries: Iterable[Entry]) -> None:
         self.save_rows((key.text, device, config) for key, device, config in entries)
 
-    def save_rows(self, rows: Iterable[Row], patience: float = files.LOCK_TIMEOUT_SECONDS) -> None:
-        """Rewrites the file now, with these and every winner that is held."""
+    def save_rows(
+        self,
+        rows: Iterable[Row],
+        patience: float = files.LOCK_TIMEOUT_SECONDS,
+        removed: Iterable[tuple[str, str]] = (),
+    ) -> None:
+        """Rewrites the file now, with these and every winner that is held.
+
+        `removed` has the key and the device of each entry to take out.
+        """
         rows = [*self._held, *map(_checked, rows)]
         time_left = max(self._deadline - time.monotonic(), _LEAST_LOCK_SECONDS)
         with files.locked(self.path, min(patience, time_left)):
             self.refresh()
             self._on_disk = None  # If the save fails, the rows no longer match the disk.
+            for key, device in removed:
+                if rest := without_device(self._values.pop(key, None), device):
+                    self._values[key] = rest
+                self._keys = []
             if not self._keys:
                 self._keys = sorted(self._values)
                 self._rows = [_row(key, self._values[key]) for key in self._keys]

@@ -66,6 +66,11 @@ def with_config(value: str | None, device: str, config: str) -> str:
     return compose(other_lines(value), configs_in(value) | {device: config})
 
 
+def without_device(value: str | None, device: str) -> str:
+    kept = {name: config for name, config in configs_in(value).items() if name != device}
+    return compose(other_lines(value), kept)
+
+
 def _lines_for(device: str, entry: str) -> list[str]:
     if not ranges.has_ranges(entry):
         return [f"{_OUR_FORMAT} device={device} {entry}"]

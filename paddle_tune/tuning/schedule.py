@@ -76,11 +76,17 @@ class Schedule(Generic[_Task]):
 
 
 class KeySchedule(Schedule[TuningKey]):
-    def __init__(self, keys: Mapping[str, Sequence[TuningKey]], settings: Settings) -> None:
+    def __init__(
+        self,
+        keys: Mapping[str, Sequence[TuningKey]],
+        settings: Settings,
+        left_out: Mapping[_Shape, Mapping[str, Fault]],
+    ) -> None:
         super().__init__(keys)
         self._settings = settings
         self._hints: dict[_Shape, Hints] = defaultdict(Hints)
         self._crashes: dict[_Shape, dict[str, Fault]] = defaultdict(dict)
+        self._crashes |= {shape: dict(faults) for shape, faults in left_out.items()}
 
     def _job(self, device: str, task: TuningKey) -> Job:
         shape = device, task.op, task.n, task.k

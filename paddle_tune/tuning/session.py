@@ -3,19 +3,21 @@
 import math
 import sys
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from typing import TypeVar
 
 from paddle_tune import _core
 from paddle_tune.errors import InputError, excerpt
+from paddle_tune.printing import counted
 from paddle_tune.store import config_file, files, log, signals
 from paddle_tune.store.config_file import Entry, Output
 from paddle_tune.store.files import StrPath
 from paddle_tune.store.tuning_key import TuningKey
+from paddle_tune.tuning.blocks.failures import IN_A_BLOCK, BlockFailures
 from paddle_tune.tuning.blocks.plan import Block
-from paddle_tune.tuning.blocks.stage import BlockSchedule
+from paddle_tune.tuning.blocks.stage import CRASHES, BlockSchedule, read_if_writable
 from paddle_tune.tuning.job import Machine, Outcome, Settings, Worker, WorkerLostError
 from paddle_tune.tuning.local_worker import LocalWorker
 from paddle_tune.tuning.plan import stand_ins
@@ -25,6 +27,7 @@ from paddle_tune.tuning.search import Fault
 
 Notify = Callable[[str], None]
 _Task = TypeVar("_Task")
+_MOST_PASSES = 4  # Each after the first replaces stored configs that failed in a block.
 
 
 @dataclass
@@ -39,6 +42,7 @@ class Summary:
     blocks: int = 0
     failed_blocks: int = 0
     unfinished_blocks: int = 0
+    crashes: list[str] = field(default_factory=list)  # Of blocks, that no other config cured.
 
 
 def print_notice(message: str) -> None:
@@ -106,46 +110,68 @@ class Session:
         """Tunes each key once for each device model, and saves the winners as they come.
 
         With a `block`, it then chooses again among the configs of those keys that the block calls.
+        An entry whose config fails there is removed, and its key is tuned without that config.
         """
         if not isinstance(output, Output):
             output = Output(output)
         keys = most_valuable_first(set(keys))
-        machines = {worker.machine.name: worker.machine for worker in self.workers}
-        left = {
-            name: keys if force else untuned(keys, output, machine)
-            for name, machine in machines.items()
-        }
+        machines = list({it.machine.name: it.machine for it in self.workers}.values())
         output.settle()
-        summary = Summary()
-        if any(left.values()):  # A complete file may well be read-only.
-            config_file.check_output(output.name)
-            with signals.as_interrupts(), closing(output):
-                summary = self._measure(left, log.prepare_for(output.name), output)
-        summary.already_tuned = sum(len(keys) - len(each) for each in left.values())
-        if block:
-            schedule = BlockSchedule(block, keys, output.name, machines.values(), self.settings)
-            if schedule.left:
-                try:
-                    self._choose_in_blocks(schedule, output, summary)
-                except WorkerLostError as error:  # The file is complete without this stage.
-                    self.notify(f"the blocks keep the configs that won alone: {error}")
-                summary.unfinished_blocks = schedule.left
-                summary.failed_blocks += schedule.abandoned
+        failures = self._remove_unsafe(output, machines) if block else BlockFailures()
+        left = {it.name: keys if force else untuned(keys, output, it) for it in machines}
+        summary = Summary(already_tuned=sum(len(keys) - len(each) for each in left.values()))
+        for _ in range(_MOST_PASSES):
+            for key, device, _config in failures.unsafe:
+                left[device] = most_valuable_first({*left[device], key})
+            if any(left.values()):  # A complete file may well be read-only.
+                config_file.check_output(output.name)
+                with signals.as_interrupts(), closing(output):
+                    self._measure(left, log.prepare_for(output.name), summary, failures, output)
+            if not block:
+                return summary
+            schedule = BlockSchedule(block, keys, output.name, machines, self.settings)
+            self._choose_in_blocks(schedule, output, summary)
+            if not schedule.has_new_failures:
+                return summary
+            failures, left = self._remove_unsafe(output, machines), {name: [] for name in left}
+            if not (failures.unsafe or schedule.has_stopped):
+                return summary
+        names = ", ".join(it.key.text for it in failures.unsafe[:1]) or "the model"
+        summary.crashes.append(f"one config after another failed in a block, last for {names}")
         return summary
 
     def collect(self, keys: Iterable[TuningKey], log_path: StrPath) -> Summary:
         """Only measures and logs."""
         keys = list(dict.fromkeys(keys))
         files.check_writable(log_path)
-        return self._measure({worker.machine.name: keys for worker in self.workers}, log_path)
+        left, summary = {worker.machine.name: keys for worker in self.workers}, Summary()
+        self._measure(left, log_path, summary, BlockFailures())
+        return summary
+
+    def _remove_unsafe(self, output: Output, machines: Collection[Machine]) -> BlockFailures:
+        """At once, so that they are not served even if this run gets no further."""
+        failures = BlockFailures(read_if_writable(output.name), machines)
+        if failures.unsafe:
+            output.save_rows([], removed=[(it.key.text, it.device) for it in failures.unsafe])
+            key, device, config = failures.unsafe[0]
+            self.notify(
+                f"removed {counted(len(failures.unsafe), 'entry', 'entries')} whose config fails "
+                f"in a block, such as {key.text} with {config}: "
+                + failures.of(device, key)[config].message.removeprefix(IN_A_BLOCK)
+            )
+        return failures
 
     def _measure(
         self,
         keys: dict[str, list[TuningKey]],
         log_path: StrPath,
+        summary: Summary,
+        failures: BlockFailures,
         writer: Output | None = None,
-    ) -> Summary:
-        summary, schedule = Summary(), KeySchedule(keys, self.settings)
+    ) -> None:
+        schedule = KeySchedule(keys, self.settings, failures.by_shape)
+        removed = {(it.key, it.device) for it in failures.unsafe}
+        summary.results = [it for it in summary.results if (it.key, it.device) not in removed]
         described: set[str] = set()
         with closing(self._run(schedule, "key")) as outcomes:
             for _, outcome, notify in outcomes:
@@ -157,10 +183,19 @@ class Session:
                     writer.add(outcome.key.text, name, entry)
                 summary.results += [each for each in records if isinstance(each, log.Winner)]
                 _note_trouble(outcome, summary, notify)
-        summary.unfinished = schedule.left
-        return summary
+        summary.unfinished += schedule.left
 
     def _choose_in_blocks(self, schedule: BlockSchedule, output: Output, summary: Summary) -> None:
+        summary.blocks, summary.failed_blocks, summary.crashes = 0, 0, []  # Of an earlier pass.
+        try:
+            if schedule.left:
+                self._save_blocks(schedule, output, summary)
+        except WorkerLostError as error:  # The file is complete without this stage.
+            self.notify(f"the blocks keep the configs that won alone: {error}")
+        summary.unfinished_blocks = schedule.left
+        summary.failed_blocks += schedule.abandoned
+
+    def _save_blocks(self, schedule: BlockSchedule, output: Output, summary: Summary) -> None:
         with signals.as_interrupts(), closing(self._run(schedule, "block")) as outcomes:
             for batch, outcome, notify in outcomes:
                 records = list(schedule.records_of(batch, outcome))
@@ -169,14 +204,16 @@ class Session:
                 if outcome.block and outcome.block.picks:
                     output.save(Entry(it.key, it.device, it.entry) for it in winners)
                 summary.failed_configs += len(records) - len(winners)
-                if outcome.failure:
-                    summary.failed_blocks += 1
-                    notify(
-                        f"the block of {batch.tokens} tokens keeps the configs that won alone: "
-                        + outcome.failure.message
-                    )
-                else:
+                if not outcome.failure:
                     summary.blocks += 1
+                    continue
+                summary.failed_blocks += 1
+                name, (kind, message) = f"the block of {batch.tokens} tokens", outcome.failure
+                if kind in CRASHES:
+                    called = ", ".join(it.key.text for it in batch.spans.values())
+                    summary.crashes.append(f"{name} failed ({message}); it calls {called}")
+                elif not schedule.has_stopped:
+                    notify(f"{name} keeps the configs that won alone: {message}")
 
     def _run(
         self, schedule: Schedule[_Task], unit: str

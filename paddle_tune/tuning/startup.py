@@ -18,7 +18,7 @@ from paddle_tune.runtime.state import CONFIGS_VARIABLE
 from paddle_tune.store import config_file, files
 from paddle_tune.store.config_file import Output
 from paddle_tune.store.files import StrPath
-from paddle_tune.tuning import plan, serving
+from paddle_tune.tuning import plan, serving, tables
 from paddle_tune.tuning.blocks.stage import BlockSchedule
 from paddle_tune.tuning.job import Machine, Settings
 from paddle_tune.tuning.selection import Weights, commands_for, plan_model
@@ -57,7 +57,7 @@ def ensure_tuned(
     layouts: Sequence[str] | None = None,
     progress: bool = False,
 ) -> Summary:
-    """Tunes the keys of a model that `output` lacks, then loads the file.
+    """Tunes the keys of a model that `output` lacks, then loads it unless a block crashed.
 
     Every rank may call this at once: one tunes while the others wait. No key starts, and no
     rank waits, after `budget` seconds. `device` is "auto", "gpu", "cpu" or this rank's CUDA
@@ -116,7 +116,8 @@ def ensure_tuned(
             wanted, left = left, untuned(left, file, machine)
 
     summary = Summary(already_tuned=len(wanted))
-    if left or (block and BlockSchedule(block, wanted, file.name, [machine], Settings()).left):
+    blocks = BlockSchedule(block, wanted, file.name, [machine], Settings()) if block else None
+    if left or (blocks and (blocks.left or blocks.failures.unsafe)):
         with _turn(file.name, machine, deadline), local_workers([ordinal]) as workers:
             file.refresh()  # Another rank may have had its turn.
             try:
@@ -127,7 +128,9 @@ def ensure_tuned(
                 summary.unfinished = len(untuned(left, file, machine))
                 summary.already_tuned = len(wanted) - summary.unfinished
     summary.already_tuned += len(keys) - len(wanted)
-    if os.path.exists(file.path):
+    if summary.crashes:
+        tables.note_crashes(summary, file.name)
+    elif os.path.exists(file.path):
         runtime.load(file.path)
     return summary
 

@@ -4,14 +4,14 @@ from collections.abc import Callable, Sequence
 from itertools import groupby
 
 from paddle_tune._core import LADDER
-from paddle_tune.printing import counted, notice, print_table
+from paddle_tune.printing import counted, notice, notice_some, print_table
 from paddle_tune.store import log, ranges
 from paddle_tune.store.files import StrPath
 from paddle_tune.store.tuning_key import TuningKey
 from paddle_tune.tuning.session import Summary
 
 
-def print_plan(keys: Sequence[TuningKey], left: Sequence[TuningKey]) -> None:
+def print_plan(keys: Sequence[TuningKey], left: Sequence[TuningKey], blocks: int) -> None:
     rows, to_tune = [], set(left)
     ordered = sorted(keys, key=lambda key: key.by_shape)
     for shape, group in groupby(ordered, key=lambda key: (key.op, key.n, key.k)):
@@ -21,7 +21,8 @@ def print_plan(keys: Sequence[TuningKey], left: Sequence[TuningKey]) -> None:
         text = f"{ms[0]} to {ms[-1]}" if is_range else ", ".join(map(str, ms))
         rows.append([*shape, text, len(own), len(to_tune.intersection(own))])
     print_table(["op", "N", "K", "M", "keys", "to tune"], rows)
-    notice(f"would tune {counted(len(left), 'key')}; nothing was written")
+    in_blocks = f" and a whole block at {counted(blocks, 'batch size')}" if blocks else ""
+    notice(f"would tune {counted(len(left), 'key')}{in_blocks}; nothing was written")
 
 
 def note_cpu_ladder(keys: Sequence[TuningKey]) -> None:
@@ -54,10 +55,21 @@ def summarize(summary: Summary, output: StrPath) -> bool:
     if summary.failed or summary.failed_configs:
         parts.append(f"the reasons are in {log.path_for(output)}")
     notice("; ".join(parts))
+    if summary.crashes:
+        note_crashes(summary, output)
+        return False
     # A key too big for this device could not be served on it either.
     only_too_big = all(fault.kind == "memory" for _, fault in summary.failed)
     has_entries = summary.results or summary.already_tuned
     return not summary.failed or (only_too_big and bool(has_entries))
+
+
+def note_crashes(summary: Summary, output: StrPath) -> None:
+    notice_some([f"problem: {it}" for it in summary.crashes])
+    notice(
+        f"a server may crash in the same way, so do not serve with {output}. Tune again to try "
+        f"other configs; if that fails too, report it with {log.path_for(output)}"
+    )
 
 
 def _print_results(results: Sequence[log.Winner]) -> None:

@@ -4,6 +4,7 @@ import ctypes
 import json
 import random
 import time
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
@@ -17,7 +18,7 @@ from paddle_tune.models import load_model
 from paddle_tune.store import config_file, log, ranges
 from paddle_tune.store.results import read_results
 from paddle_tune.store.tuning_key import TuningKey
-from paddle_tune.tuning import plan, worker_main
+from paddle_tune.tuning import local_worker, plan, registry, worker_main
 from paddle_tune.tuning.arena import Arena
 from paddle_tune.tuning.blocks.search import Pair, rivals_of, search_block, unfusing_suffixes
 from paddle_tune.tuning.blocks.timer import BlockTimer
@@ -30,6 +31,7 @@ FILE, LOG = "configs.json", "configs.json.log.jsonl"
 DENSE = TINY_MODEL | {"hidden_size": 128, "intermediate_size": 256}
 MOE = DENSE | {"num_experts": 4, "moe_intermediate_size": 128, "num_experts_per_tok": 2}
 SLOW, FAST = (f"kernel=cpu tile_m=32 tile_n={n} tile_k=512 vector_bits=128" for n in (32, 256))
+GATE_UP = TuningKey("int4_16bit.g128", 2, 512, 128)
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
@@ -323,3 +325,104 @@ def test_the_sample_of_a_log_with_blocks_is_read():
     alone, in_block = reader
     assert (alone.ms_in_blocks, in_block.ms_in_blocks, in_block.tokens) == ([], [24], 24)
     assert 0 < in_block.block_us <= in_block.block_untuned_us
+
+
+def break_mlp(monkeypatch, is_broken, how="os.kill(os.getpid(), 9)"):
+    """In new worker processes. `is_broken` is an expression of gate_up's `config` at M = 2."""
+    prelude = f"""
+import os, sys
+sys.path[:] = sys.argv[4:]
+from paddle_tune import _core
+mlp = _core.quantized_mlp
+def broken(**arguments):
+    config = _core.table_config(*{tuple(GATE_UP)}, _core.CPU)
+    if config and ({is_broken}):
+        {how}
+    mlp(**arguments)
+_core.quantized_mlp = broken
+"""
+    monkeypatch.setattr(local_worker, "_PROGRAM", prelude + local_worker._PROGRAM)
+
+
+def tune_command(*flags):
+    return run("tune", ".", "--for", "vllm", "--device", "cpu", "--output", FILE, *flags)
+
+
+@pytest.mark.parametrize("how", ["os.kill(os.getpid(), 9)", "raise ValueError('refused')"])
+def test_a_stored_config_that_fails_only_when_fused_is_replaced_at_every_m(how, monkeypatch):
+    tune(planned(), [2, 3], Worker(Fault("memory", "full")))
+    break_mlp(monkeypatch, f"config == {SLOW!r}", how)
+    status, out, err = tune_command("--m", 2)
+    assert (status, "export" in out) == (0, True), err
+    assert f"x512x128 with {SLOW}: " in err
+    at_3 = {key: config for key, config in entries().items() if key.m == 3}
+    assert SLOW not in at_3.pop(GATE_UP._replace(m=3)) + entries()[GATE_UP]
+    assert list(at_3.values()) == [SLOW] * 3
+
+
+def test_a_stored_config_that_crashes_is_replaced_even_if_it_is_the_heuristics(monkeypatch):
+    tune(planned(), [2], Worker(Fault("memory", "full")))
+    untuned = registry.describe(GATE_UP, "bfloat16").heuristic(_core.CPU)
+    (winner,) = (it.measured for it in read_results(FILE).results if it.key == GATE_UP)
+    log.append(LOG, [replace(winner, config=untuned)])
+    config_file.Writer(FILE).save([config_file.Entry(GATE_UP, winner.device, untuned)])
+    break_mlp(monkeypatch, f"config == {untuned!r}")
+    status, _, err = tune_command("--m", 2)
+    assert (status, "whole block at 1 batch size" in err) == (0, True), err
+    assert entries()[GATE_UP] != untuned
+
+
+def test_a_block_that_crashes_with_every_config_fails_the_command(monkeypatch):
+    tune(planned(), [2], Worker(Fault("memory", "full")))
+    monkeypatch.setattr("paddle_tune.tuning.session._MOST_PASSES", 1)
+    break_mlp(monkeypatch, "True")
+    status, out, err = tune_command("--m", 2)
+    assert (status, out, GATE_UP in entries()) == (1, "", False)
+    assert f"last for {GATE_UP.text}" in err and f"do not serve with {FILE}" in err
+
+
+def test_a_crash_with_no_suspect_fails_the_command_and_is_not_loaded(monkeypatch):
+    tune(planned(), [2], Worker(Fault("memory", "full")))
+    monkeypatch.setattr(local_worker.LocalWorker, "_attempt", lambda *_: (Fault("hang", "?"), None))
+    status, out, err = tune_command("--m", 2)
+    assert (status, out, GATE_UP.text in err) == (1, "", True)
+    assert paddle_tune.ensure_tuned(".", server="vllm", device="cpu", m=[2], output=FILE).crashes
+    assert not _core.table_config(*GATE_UP, _core.CPU)
+
+
+def test_layers_that_the_fused_op_refuses_keep_their_entries(monkeypatch):
+    def refuse(**_):
+        raise ValueError("these layers do not fit together")
+
+    monkeypatch.setattr(_core, "quantized_mlp", refuse)
+    summary = tune(planned(), [2])
+    assert (summary.failed_blocks, summary.crashes, set(entries().values())) == (1, [], {SLOW})
+
+
+def test_a_failure_that_was_only_logged_is_acted_on_with_no_time_left():
+    tune(planned(), [2])
+    machine, config = Machine.here(_core.CPU), entries()[GATE_UP]
+    config_file.Writer(FILE).save([config_file.Entry(GATE_UP, "NVIDIA_H200", "kernel=wgmma")])
+    source = {"device": machine.name, "driver": "", "kernel_version": machine.kernel_version}
+    failure = log.Failure(key=GATE_UP, config=config, kind="hang", message="in a block, ", **source)
+    log.append(LOG, [failure])
+    assert "would tune 1 key and" in tune_command("--m", 2, "--dry-run").err
+    options = {"server": "vllm", "device": "cpu", "m": [2], "output": FILE}
+    assert paddle_tune.ensure_tuned(".", budget=0, **options).unfinished == 1
+    assert not _core.table_config(*GATE_UP, _core.CPU)
+    assert config_file.read(FILE).configs["NVIDIA_H200"] == {GATE_UP: "kernel=wgmma"}
+
+
+def test_a_dry_run_counts_the_blocks_that_a_run_then_times():
+    def plan_of(*flags):
+        return tune_command("--dry-run", "--m", 2, 32, *flags).err.splitlines()[-1]
+
+    served, text = planned(), "would tune {} keys and a whole block at {}; nothing was written"
+    assert plan_of() == plan_of("--ray", "local") == text.format(8, "3 batch sizes")
+    tune(served, [2])
+    assert plan_of() == text.format(4, "2 batch sizes")
+    tune(served, [32], Worker(Fault("memory", "full")))
+    assert plan_of() == text.format(0, "2 batch sizes")
+    assert tune(served, [2, 32]).blocks == 2
+    assert plan_of() == "would tune 0 keys; nothing was written"
+    assert plan_of("--force") == text.format(8, "3 batch sizes")

@@ -129,7 +129,7 @@ def _fields(config: str) -> frozenset[str]:
 
 def _winner(times: Times, holder: Choice, challengers: Sequence[Choice]) -> Choice:
     if holder not in times:
-        raise ValueError("the block failed with configs that had passed alone")
+        raise RuntimeError("the block failed with configs that had passed alone")
     for challenger in challengers:
         if challenger in times and is_clearly_ahead(gains_of(times, holder, challenger), _MARGIN):
             return challenger

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from paddle_tune import _core
 from paddle_tune.tuning.arena import Arena
+from paddle_tune.tuning.blocks.failures import IN_A_BLOCK
 from paddle_tune.tuning.blocks.plan import Batch, Step, experts_of, op_of
 from paddle_tune.tuning.blocks.search import Choice, Times
 from paddle_tune.tuning.device_runner import LAUNCH_ERRORS
@@ -65,6 +66,27 @@ class BlockTimer:
         if self.name(place, config) in self._faults:
             return False
         return not _core.why_unusable(*self._keys[place], self._arena.device, config)
+
+    def introduce(self, untuned: Choice, stored: Choice) -> None:
+        """Runs each step untuned and then with one stored config more, so a crash has a suspect.
+
+        Untuned, that is the step's first GEMM, since only gate_up takes on a fusion.
+        """
+        places = {shape: place for place, shape in enumerate(self._batch.spans)}
+        for step, call in zip(self._batch.steps, self._calls[0], strict=True):
+            own, choice = [places[shape] for shape in step], list(untuned)
+            for place, config in (own[0], untuned[own[0]]), *((it, stored[it]) for it in own):
+                choice[place] = config
+                self._starting(self.name(place, config))
+                self._select(tuple(choice))
+                try:
+                    call()
+                except ValueError as error:
+                    if config == untuned[place]:  # The op refuses these layers.
+                        raise
+                    raise RuntimeError(str(error)) from error
+                self._bench.finish()
+                self._have_run.update(self.name(it, choice[it]) for it in own)
 
     def warm_up(self, choice: Choice) -> list[Step]:
         """Sizes the recordings. Gives the steps that look configs up, as `moe` may not."""
@@ -142,7 +164,7 @@ class BlockTimer:
                 self._recordings[choice] = self._bench.record(make_calls)
             except LAUNCH_ERRORS as error:
                 if name := self._suspect(choice):
-                    self._faults[name] = Fault("error", f"in a block, {error}")
+                    self._faults[name] = Fault("error", f"{IN_A_BLOCK}{error}")
         return choice in self._recordings
 
     def _select(self, choice: Choice) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from paddle_tune.store.ranges import ranges_of
 from paddle_tune.tuning.arena import Arena
+from paddle_tune.tuning.blocks.failures import IN_A_BLOCK
 from paddle_tune.tuning.blocks.plan import LARGEST_DECODE_M, Span
 from paddle_tune.tuning.blocks.search import (
     Choice,
@@ -58,7 +59,13 @@ class BlockWorker:
         )
         start = _sound(timer, self._stored, self._heuristic)
         untuned = _sound(timer, self._heuristic, self._stored)
-        steps = timer.warm_up(start)
+        if job.one_at_a_time:
+            timer.introduce(untuned, start)
+        try:
+            steps = timer.warm_up(start)
+        except ValueError:
+            timer.introduce(untuned, start)  # Ends as a crash does, if a stored config is why.
+            raise
         rivals = {places[shape]: self._rivals(places[shape]) for step in steps for shape in step}
         pairs = [
             Pair(places[gate_up], places[down], unfusing_suffixes(batch.spans[gate_up].key, dtype))
@@ -70,9 +77,9 @@ class BlockWorker:
             suspects = [places[shape] for step in wrong for shape in step]
             names = [timer.name(it, choice[it]) for it in suspects if choice[it] != untuned[it]]
             if not names:
-                raise ValueError("the block gave two results with the same configs")
+                raise RuntimeError("the block gave two results with the same configs")
             self.faults.update(
-                dict.fromkeys(names, Fault("wrong", "in a block, its output differs"))
+                dict.fromkeys(names, Fault("wrong", f"{IN_A_BLOCK}its output differs"))
             )
             self._arena.forget_contents()
             return None
