@@ -1,40 +1,32 @@
-"""vLLM's own models and loader, with the plugin, in this process and without an engine."""
+"""Checkpoints and settings that vLLM loads through the plugin, and those that it refuses."""
 
-import gc
 import json
-import logging
 import os
-import pickle
-import re
 from functools import partial
 
 import checkpoint_files as files
 import numpy as np
 import pytest
 
-vllm = pytest.importorskip("vllm")
+pytest.importorskip("vllm")
 
-import torch  # noqa: E402
-from command_line import ROOT  # noqa: E402
-from reference import relative_error  # noqa: E402
-from served_models import EXPERTS, HIDDEN, WIDTH, TinyModel  # noqa: E402
-from vllm import distributed  # noqa: E402
-from vllm.config import VllmConfig, set_current_vllm_config  # noqa: E402
-from vllm.engine.arg_utils import EngineArgs  # noqa: E402
-from vllm.model_executor.layers.linear import LinearMethodBase  # noqa: E402
-from vllm.model_executor.layers.quantization.utils import quant_utils  # noqa: E402
-from vllm.model_executor.model_loader import DefaultModelLoader, get_model  # noqa: E402
-from vllm.model_executor.models import registry  # noqa: E402
-from vllm.platforms import current_platform  # noqa: E402
+import torch
+import vllm
+from command_line import ROOT
+from loaded_models import ATTENTION, DEVICE, FP8, MLP, SIXTEEN_BIT, configure, find, inputs
+from reference import relative_error
+from served_models import EXPERTS, HIDDEN, WIDTH, TinyModel
+from vllm.model_executor.layers.linear import LinearMethodBase
+from vllm.model_executor.layers.quantization.utils import quant_utils
+from vllm.model_executor.model_loader import DefaultModelLoader
 
-import paddle_tune  # noqa: E402
-from paddle_tune import _core  # noqa: E402
-from paddle_tune.vllm import choice, mlps, source  # noqa: E402
+import paddle_tune
+from paddle_tune import _core
+from paddle_tune.vllm import source
 
-DEVICE = current_platform.device_type
-ATTENTION, MLP = "model.layers.0.self_attn", "model.layers.0.mlp"
+pytestmark = pytest.mark.usefixtures("one_rank", "models_inspected_here")
+
 PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj")
-SIXTEEN_BIT, FP8 = 6e-3, 7e-2  # With fp8 the reference does not round x.
 WRITERS = {
     "gptq": (files.gptq, SIXTEEN_BIT),
     "gptq_int8": (partial(files.gptq, bits=8), SIXTEEN_BIT),
@@ -52,84 +44,11 @@ WRITERS = {
 }
 
 
-@pytest.fixture(scope="module", autouse=True)
-def one_rank(tmp_path_factory):
-    with set_current_vllm_config(VllmConfig()):
-        meeting = f"file://{tmp_path_factory.mktemp('ranks') / 'meeting'}"
-        distributed.init_distributed_environment(1, 0, meeting, 0, "gloo")
-        distributed.initialize_model_parallel(1, 1)
-    yield
-    distributed.destroy_model_parallel()
-    distributed.destroy_distributed_environment()
-
-
-@pytest.fixture(autouse=True)
-def models_inspected_here(monkeypatch):
-    """vLLM would import itself again for each architecture."""
-    monkeypatch.setattr(registry, "_run_in_subprocess", lambda inspect: inspect())
-
-
-@pytest.fixture
-def log(caplog, monkeypatch):
-    monkeypatch.setattr(choice, "_logger", logging.getLogger("tested"))  # vLLM's skip the root.
-    caplog.set_level(logging.INFO, "tested")
-    return caplog
-
-
-def configure(folder, settings=None, **flags):
-    flags = {"quantization": "paddle_tune", "dtype": "bfloat16", "max_model_len": 64} | flags
-    if DEVICE == "cuda":
-        is_latent = "kv_lora_rank" in (folder / "config.json").read_text()
-        flags["attention_backend"] = "TRITON_MLA" if is_latent else "TRITON_ATTN"
-    additional = {} if settings is None else {"paddle_tune": settings}
-    return EngineArgs(
-        str(folder),
-        skip_tokenizer_init=True,
-        enforce_eager=True,
-        additional_config=additional,
-        **flags,
-    ).create_engine_config()
-
-
-@pytest.fixture
-def load(monkeypatch):
-    """Loads one rank's share. No other rank exists, so only single layers can be called."""
-
-    monkeypatch.setattr(gc, "collect", lambda *_: 0)  # It would take most of the time.
-    if DEVICE == "cpu":  # As vLLM's CPU worker does.
-        monkeypatch.setattr(torch.accelerator, "empty_cache", lambda: None)
-
-    def load(folder, settings=None, tp=1, rank=0, **flags):
-        config = configure(folder, settings, **flags)
-        config.parallel_config.tensor_parallel_size = tp
-        config.quant_config = pickle.loads(pickle.dumps(config.quant_config))
-        for group in distributed.get_tp_group(), distributed.get_ep_group():
-            monkeypatch.setattr(group, "world_size", tp)
-            monkeypatch.setattr(group, "rank_in_group", rank)
-        with set_current_vllm_config(config):
-            return get_model(vllm_config=config)
-
-    return load
-
-
 def card(compute_capability):
     sizes = dict.fromkeys(("shared_bytes_per_block", "shared_bytes_per_processor"), 160_000)
     return (
         _core.device_info(-1) | sizes | {"name": "card", "compute_capability": compute_capability}
     )
-
-
-def find(model, prefix):
-    def is_it(layer):
-        names = getattr(layer, "prefix", None), getattr(layer, "layer_name", None)
-        return prefix in names and "quant_method" in vars(layer) | layer._modules
-
-    return next(filter(is_it, model.modules()))
-
-
-def inputs(k=HIDDEN, dtype=torch.bfloat16):
-    x = torch.randn(7, k, generator=torch.Generator().manual_seed(0)).to(dtype)
-    return x.to(DEVICE), x.double().numpy()
 
 
 def multiplied(layer, x):
@@ -315,80 +234,6 @@ def test_tuning_covers_every_call(flags, load, tmp_path):
     find(model, f"{MLP}.experts").forward_modular(x, torch.ones(21, 2, device=DEVICE), ids)
     assert paddle_tune.stats()["missed"] == []
     assert paddle_tune.stats()["hits"] == 4
-
-
-def gated_mlp(tiny, name, x):
-    def linear(part, x):
-        return x @ tiny.weights[f"{name}.{part}.weight"].T + tiny.weights.get(
-            f"{name}.{part}.bias", 0
-        )
-
-    gate = linear("gate_proj", x)
-    return linear("down_proj", gate * (1 + np.tanh(gate / 2)) / 2 * linear("up_proj", x))
-
-
-def mlp_of(model, name=MLP):
-    down = find(model, f"{name}.down_proj")
-    return next(it for it in model.modules() if down in it.children())
-
-
-def traced_ops(module, x):
-    torch.compiler.reset()
-    graphs = []
-    backend = lambda graph, _: graphs.append(graph) or graph  # noqa: E731
-    with torch.no_grad():
-        out = torch.compile(module, backend=backend, fullgraph=True, dynamic=True)(x)
-        assert torch.equal(out, module(x))
-    return re.findall(r"paddle_tune\.quantized_(\w+)", graphs[0].code)
-
-
-@pytest.mark.parametrize("family", ["llama", "qwen3", "deepseek_v2"])
-def test_an_mlp_is_one_op_on_each_rank(family, load, tmp_path, log, monkeypatch):
-    has_bias, reduced = family == "llama", []
-    tiny = TinyModel(family, files.compressed_tensors, mlp_bias=has_bias)
-    tiny.settings |= {"format": "pack-quantized", "ignore": ["lm_head"]}
-    for part in ("gate", "up", "down") * has_bias:
-        tiny._floats(f"{MLP}.{part}_proj.bias", WIDTH, spread=1)
-    name = f"{MLP}.shared_experts" if family == "deepseek_v2" else MLP
-    monkeypatch.setattr(mlps, "tensor_model_parallel_all_reduce", lambda x: reduced.append(0) or x)
-    ranks = [mlp_of(load(tiny.save(tmp_path), tp=2, rank=it), name) for it in range(2)]
-    x, exact = inputs()
-    got = sum(it(x).double().cpu().numpy() for it in ranks)
-    assert relative_error(got, gated_mlp(tiny, name, exact)) < 2 * SIXTEEN_BIT
-    assert len(reduced) == (2 if name == MLP else 0)  # vLLM sums shared experts with the others.
-    assert f"runs {name.replace('0', '*')} as one op" in log.text
-    assert traced_ops(ranks[0], x) == ["mlp"]
-
-
-def test_a_fused_mlp_has_the_keys_of_its_layers_and_gives_way_to_hooks(load, tmp_path):
-    folder, file = TinyModel("qwen3", files.gptq).save(tmp_path / "model"), tmp_path / "configs"
-    paddle_tune.ensure_tuned(folder, server="vllm", output=file, m=[21])
-    module, x = mlp_of(load(folder, {"op_configs": str(file)})), inputs()[0].repeat(3, 1)
-    fused, seen = module(x), []
-    assert (paddle_tune.stats()["hits"], paddle_tune.stats()["missed"]) == (2, [])
-    module.act_fn.register_forward_hook(lambda *_: seen.append(0))
-    apart = module(x)
-    assert len(seen) == 1
-    assert relative_error(*(it.double().cpu().numpy() for it in (fused, apart))) < 2 * SIXTEEN_BIT
-
-
-@pytest.mark.parametrize(
-    ("writer", "flags", "reason"),
-    [
-        (partial(files.gptq, order=1), {}, "a projection is padded, or reorders"),
-        (files.gptq, {"dtype": "float16"}, "only bfloat16"),
-        (files.gptq, {"enable_lora": True}, "LoRA is on"),
-        (files.gptq, {"settings": {"fuse_mlps": False}}, "fuse_mlps is false"),
-    ],
-)
-def test_mlps_that_stay_apart(writer, flags, reason, load, tmp_path, log):
-    tiny = TinyModel("qwen3", writer)
-    module = mlp_of(load(tiny.save(tmp_path), **flags))
-    x, exact = inputs(dtype=getattr(torch, flags.get("dtype", "bfloat16")))
-    got = module(x).double().cpu().numpy()
-    assert relative_error(got, gated_mlp(tiny, MLP, exact)) < 2 * SIXTEEN_BIT
-    assert f"runs model.layers.*.mlp as separate layers: {reason}" in log.text
-    assert traced_ops(module, x) == ["gemm", "gemm"]
 
 
 def test_a_layer_is_one_graph_at_any_number_of_tokens(load, tmp_path):
