@@ -1,6 +1,7 @@
 """Argument parsing that every command shares."""
 
 import argparse
+import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Sequence
@@ -42,6 +43,11 @@ class Parser(argparse.ArgumentParser):
         raise InputError(f"{message} (see `{self.prog} --help`)")
 
 
+def user_path(text: str) -> str:
+    """A shell leaves the ~ of `--output=~/file` as it is."""
+    return os.path.expanduser(text)
+
+
 def whole_number(text: str, least: int = 0, most: int = LARGEST_SIZE) -> int:
     if not re.fullmatch(r"\s*\+?[0-9]{1,10}\s*", text) or not least <= int(text) <= most:
         raise argparse.ArgumentTypeError(
@@ -65,7 +71,9 @@ def add_list(parser: Any, *flags: str, item: Any = positive_int, **options: Any)
             try:
                 items = [item(word) for word in words]
             except (argparse.ArgumentTypeError, ValueError) as error:
-                raise argparse.ArgumentError(self, str(error)) from None
+                is_swallowed = len(values) > 1 and os.path.exists(values[-1])
+                hint = f"; put the path before {flag}, which takes a list" if is_swallowed else ""
+                raise argparse.ArgumentError(self, f"{error}{hint}") from None
             earlier = getattr(namespace, self.dest)
             setattr(namespace, self.dest, items if earlier is self.default else earlier + items)
 
@@ -125,6 +133,7 @@ def add_model_arguments(
     names = f"; or a preset: {', '.join(PRESETS)}" if presets else ""
     parser.add_argument(
         "--model",
+        type=user_path,
         required=required,
         metavar="FOLDER|PRESET" if presets else "FOLDER",
         help=f"a model's local folder or its config.json, not a hub name{names}",
@@ -177,6 +186,14 @@ def layers_of(
 def add_serving_arguments(parser: argparse.ArgumentParser) -> None:
     from paddle_tune.tuning import registry, serving  # Needs the core.
 
+    def quantization(text: str) -> str:
+        if text not in serving.QUANTIZATIONS:  # Often copied from a `vllm serve` line.
+            raise argparse.ArgumentTypeError(
+                f"{excerpt(text)} is not one of FastDeploy's {', '.join(serving.QUANTIZATIONS)}; "
+                "a quantised checkpoint needs no such flag"
+            )
+        return text
+
     group = parser.add_argument_group("how the model is served")
     group.add_argument(
         "--for", dest="server", choices=serving.SERVERS, help="(default: all of them)"
@@ -189,6 +206,7 @@ def add_serving_arguments(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument(
         "--quantization",
+        type=quantization,
         choices=serving.QUANTIZATIONS,
         help="FastDeploy's setting, for a checkpoint that is not quantised",
     )

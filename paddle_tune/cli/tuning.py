@@ -15,6 +15,7 @@ from paddle_tune.cli.arguments import (
     buckets_of,
     layers_of,
     positive_int,
+    user_path,
     whole_number,
 )
 from paddle_tune.errors import InputError, excerpt
@@ -51,11 +52,15 @@ def add_tuning_arguments(parser: argparse.ArgumentParser, presets: bool = False)
     add_list(parser, "--k", metavar="K", help="input features of each layer, paired with --n")
     add_model_arguments(parser, presets=presets)
     parser.add_argument(
-        "--from-misses", metavar="FILE", help="tune the layers that PADDLE_TUNE_MISSES recorded"
+        "--from-misses",
+        type=user_path,
+        metavar="FILE",
+        help="tune the layers that PADDLE_TUNE_MISSES recorded",
     )
     add_m_arguments(parser)
     parser.add_argument(
         "--output",
+        type=user_path,
         default=config_file.DEFAULT_PATH,
         metavar="FILE",
         help="the op-config file to add to (default: %(default)s)",
@@ -190,6 +195,8 @@ def run_tune(
     deadline, buckets = deadline_in(args.budget), buckets_of(args)
     _check_placement(args)
     missed = None if args.from_misses is None else _missed_keys(args.from_misses, command)
+    if os.path.isdir(args.output):
+        files.check_writable(args.output)  # Says to name a file.
     output = config_file.Output(args.output)  # A damaged file stops us before any worker.
 
     def keys_on(cpu: bool) -> list[TuningKey]:

@@ -1,6 +1,7 @@
 """A config.json as checked fields, each of which families know by several names."""
 
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,8 @@ from paddle_tune.store.model_folder import model_folder
 from paddle_tune.store.tuning_key import LARGEST_SIZE
 
 LARGEST_CONFIG = 8 * files.MEBIBYTE
+_WEIGHT_FILES = ".safetensors", ".safetensors.index.json", ".bin", ".pdparams", ".gguf"
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 # Where multimodal models keep their language model, outermost first.
 _NESTS = ("thinker_config", "llm_config", "language_config", "text_config")
@@ -86,8 +89,10 @@ class Fields:
 
     def missing(self, name: str, *other_names: str) -> InputError:
         others = f" (or {', '.join(other_names)})" if other_names else ""
+        is_config = os.path.basename(self.path) == "config.json"
+        remedy = "add it" if is_config else "name the model's folder or config.json, add the key"
         return InputError(
-            f"{self.path} lacks the key {name}{others}; add it, or give the shapes as --n and --k"
+            f"{self.path} lacks the key {name}{others}; {remedy}, or give the shapes as --n and --k"
         )
 
     def _number(self, name: str, value: Any, least: int) -> int:
@@ -102,17 +107,28 @@ class Fields:
 
 
 def locate(path: str) -> str:
+    path = os.path.expanduser(path)
     if os.path.isdir(path):
+        if not os.access(path, os.X_OK):
+            raise InputError(f"cannot read the folder {path}: permission denied")
         config = os.path.join(model_folder(Path(path)), "config.json")
         if not os.path.exists(config):
             raise InputError(f"the folder {path} has no config.json; name a model's own folder")
         return config
     if not os.path.exists(path):
-        raise InputError(
-            f"unknown model {excerpt(path, 200)}: there is no such folder or file; "
-            "download the model, and give the path of its folder or of its config.json"
-        )
+        raise InputError(why_unknown(path))
+    if path.endswith(_WEIGHT_FILES):
+        raise InputError(f"{path} is a file of weights; name the folder that has its config.json")
     return path
+
+
+def why_unknown(path: str) -> str:
+    may_be_id = len(path) <= 200 and _HUB_ID.fullmatch(path)
+    how = f" (from the hub, with `hf download {path}`)" if may_be_id else ""
+    return (
+        f"unknown model {excerpt(path, 200)}: there is no such folder or file; "
+        f"download the model{how}, and give the path of its folder or of its config.json"
+    )
 
 
 def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:

@@ -3,8 +3,9 @@
 import os
 from typing import NamedTuple
 
-from paddle_tune.errors import InputError, excerpt
+from paddle_tune.errors import InputError
 from paddle_tune.models.architecture import load_model
+from paddle_tune.models.fields import why_unknown
 from paddle_tune.models.sharding import Bias, Kind, Layer, Model, Weight
 
 DEFAULT_PRESET = "llama"
@@ -62,11 +63,7 @@ def find_model(model: str, tp: int = 1, ep: int = 1) -> Model:
             )
         return _as_model(PRESETS[model])
     if not os.path.exists(model):
-        raise InputError(
-            f"unknown model {excerpt(model, 200)}: there is no such folder or file; download the "
-            "model, and give the path of its folder or of its config.json; or give a preset: "
-            f"{', '.join(PRESETS)}"
-        )
+        raise InputError(f"{why_unknown(model)}; or give a preset: {', '.join(PRESETS)}")
     return load_model(model)
 
 

@@ -103,7 +103,8 @@ def ensure_tuned(
 
     named = os.environ.get(CONFIGS_VARIABLE, "") if output is None else ""
     named = "" if named == "tune" else named
-    file = Output((named or config_file.DEFAULT_PATH) if output is None else output, deadline)
+    path = (named or config_file.DEFAULT_PATH) if output is None else os.path.expanduser(output)
+    file = Output(path, deadline)
     wanted, left = keys, untuned(keys, file, machine)
     if left and named and os.path.exists(named):
         try:

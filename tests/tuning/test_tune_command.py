@@ -102,6 +102,12 @@ def test_sizes_take_any_format():
     [
         (None, "", "name a model"),
         (None, ". --model .", "once"),
+        (None, "Qwen/Qwen3-8B-AWQ", "`hf download Qwen/Qwen3-8B-AWQ`"),
+        (None, "model.bin", "name the folder"),
+        (None, "tokenizer.json", "name the model's folder"),
+        (None, "--m 1 .", "put the path before --m"),
+        (AWQ, ". --output .", "is a folder; name a file"),
+        (AWQ, ". --quantization paddle_tune", "needs no such flag"),
         (None, ". --for fastdeploy", "--quantization"),
         (None, ". --for vllm --quantization wint4", "FastDeploy's setting"),
         (None, ". --quantization wint4 --groupsize 32", "decides the formats"),
@@ -117,7 +123,24 @@ def test_sizes_take_any_format():
 )
 def test_bad_input_is_one_line(quantization, words, cause):
     model(quantization)
+    Path("model.bin").touch()
+    write_json(Path("tokenizer.json"), {})
     assert cause in refusal("tune", *words.split())
+
+
+def test_a_tilde_that_the_shell_left_is_the_home_folder(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    model(AWQ)
+    flags = "--for", "vllm", "--layout", "dense", *QUICKLY
+    assert run("tune", "~/config.json", f"--output=~/{FILE}", *flags).status == 0
+    assert run("verify", f"~/{FILE}", "--model=~", "--no-run", *flags).status == 0
+    options = {"server": "vllm", "layouts": ["dense"], "device": "cpu", "m": [2]}
+    assert paddle_tune.ensure_tuned("~", output=f"~/{FILE}", **options).already_tuned == len(held())
+
+
+def test_verify_takes_the_file_that_tune_writes_and_no_folder():
+    assert FILE in refusal("verify", "--model", model(AWQ))
+    assert "a model as --model" in refusal("verify", ".")
 
 
 def test_a_model_is_tuned_verified_and_served_with_no_miss(rng, monkeypatch):

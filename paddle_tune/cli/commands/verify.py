@@ -7,6 +7,7 @@ Exits with 0 if all is well, 1 if a check fails, and 2 if the file is damaged.
 
 import argparse
 import json
+import os
 from contextlib import suppress
 from dataclasses import asdict
 
@@ -25,6 +26,7 @@ from paddle_tune.cli.arguments import (
     names_serving,
     reach_of,
     serving_of,
+    user_path,
     weights_of,
 )
 from paddle_tune.errors import InputError
@@ -33,6 +35,7 @@ from paddle_tune.models.variants import without_variants
 from paddle_tune.printing import counted, first_few, printable
 from paddle_tune.release.coverage import Requirement
 from paddle_tune.release.verify import Verdict, verify_file
+from paddle_tune.store.config_file import DEFAULT_PATH
 from paddle_tune.tuning.serving import plan_serving
 
 FORMAT = "paddle_tune.verify/1"
@@ -41,7 +44,14 @@ _MODEL_FLAGS += ("groupsize", "zero_points", "fast_accum", "rounded", "mxfp4")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE", help="an op-config file")
+    parser.add_argument(
+        "file",
+        nargs="?",
+        type=user_path,
+        default=DEFAULT_PATH,
+        metavar="FILE",
+        help="an op-config file (default: %(default)s)",
+    )
     add_model_arguments(parser, presets=True)
     add_layer_arguments(parser)
     add_serving_arguments(parser)
@@ -67,6 +77,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    if os.path.isdir(args.file):
+        raise InputError(f"{args.file} is a folder; name an op-config file, and a model as --model")
     buckets, model = buckets_of(args), None
     if args.model is not None:
         model = _requirement(args, buckets)
@@ -136,7 +148,9 @@ def _lines(verdict: Verdict, path: str, passed: bool) -> list[str]:
     lines += first_few([f"warning: {remark.message}" for remark in verdict.warnings])
     lines += first_few([f"problem: {remark.message}" for remark in verdict.problems])
     if any(it.missing for it in verdict.devices):
-        lines.append("Tune the missing keys, or say what you serve with --for, --op and --m-max.")
+        lines.append(
+            "Tune the missing keys, or say what you serve with --tp, --ep, --for, --op and --m-max."
+        )
     counts = counted(len(verdict.problems), "problem"), counted(len(verdict.warnings), "warning")
     if not passed:
         outcome = "failed"
