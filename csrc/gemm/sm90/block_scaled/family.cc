@@ -139,8 +139,12 @@ Fusion gainful_fusion(const Choice& choice, const Problem& problem, const Device
       std::min(plain, gathering.total()) + kRepeats * problem.k * us_a_row_byte;
   gathering.compute *= kSlowdown;
   gathering.cache *= kSlowdown;
-  return {cost_of(tile, problem, device, true).total() < plain + activation,
-          gathering.total() < scattering};
+  const bool gathers = gathering.total() < scattering;
+  // While smaller tiles hold each expert's rows, they fill their last wave better, which is worth
+  // more than the activation alone.
+  constexpr double kFewestRowsWithoutGathering = 48;
+  if (!gathers && rows < kFewestRowsWithoutGathering) return {};
+  return {cost_of(tile, problem, device, true).total() < plain + activation, gathers};
 }
 
 class WgmmaFamily : public Family {

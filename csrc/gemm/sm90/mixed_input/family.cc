@@ -31,11 +31,14 @@ Choice for_float32(const Choice& choice, const Problem& problem) {
 
 // Gathering spares a copy of each row, but costs a tile that is bound by its products about a sixth
 // of its speed: it loses multicast, and issue slots. So there it pays only where N is small.
+// With bfloat16 x it also spares a launch, which is worth more to a narrower tile than it loses.
 bool gains_by_gathering(const Choice& choice, const Problem& problem) {
-  constexpr int kMostChannelsAByte = 600;
+  constexpr int kMostChannelsAByte = 600, kMostChannelsWithSort = 4096;
+  if (problem.n <= kMostChannelsAByte * size_of(problem.x_dtype)) return true;
+  if (problem.x_dtype != DType::kBFloat16) return false;
   const Tile& tile = choice.shape();
-  return tile.is_narrow() || (tile.can_sort() && problem.x_rows() <= kMostSortedChoices) ||
-         problem.n <= kMostChannelsAByte * size_of(problem.x_dtype);
+  return tile.is_narrow() || (tile.can_sort() && problem.x_rows() <= kMostSortedChoices &&
+                              problem.n <= kMostChannelsWithSort);
 }
 
 class WgmmaFamily : public Family {
