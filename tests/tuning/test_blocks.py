@@ -99,10 +99,9 @@ def test_a_block_has_the_calls_of_a_rank_in_order():
     assert block.steps[-1][0].op == "int4_16bit_grouped.g128.e4"
     ungated = planned(DENSE | {"hidden_act": "relu", "intermediate_size": 512}).block
     assert sizes(ungated)[2:] == [[(512, 128)], [(128, 512)]]
-    assert sizes(planned(DENSE, None, quantization="wint8").block)[2:] == [
-        [(512, 128)],
-        [(128, 256)],
-    ]
+    fused, apart = (planned(DENSE, None, quantization=it) for it in ("wint8", "block_wise_fp8"))
+    assert sizes(fused.block)[2:] == [[(512, 128), (128, 256)]]
+    assert sizes(apart.block)[2:] == [[(512, 128)], [(128, 256)]]
     assert len(planned(MOE, None, quantization="wint8", ep=2).block.steps) == 2
 
 

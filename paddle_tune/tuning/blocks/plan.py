@@ -9,11 +9,13 @@ from paddle_tune.tuning.op import Shape
 from paddle_tune.tuning.workloads.gemm import GemmOp
 
 LARGEST_DECODE_M = 128
+LARGEST_BLOCK_TOKENS = 512  # Beyond it, the configs that won alone are as good in a block.
+_END = LARGEST_BLOCK_TOKENS + 1
 
-# The batch sizes that each server captures as CUDA graphs by default, up to 512.
+# The batch sizes that each server captures as CUDA graphs by default.
 _GRAPH_SIZES = {
-    "vllm": (1, 2, 4, *range(8, 256, 8), *range(256, 513, 16)),
-    "fastdeploy": (1, 2, 4, *range(8, 128, 8), *range(128, 256, 16), *range(256, 513, 32)),
+    "vllm": (1, 2, 4, *range(8, 256, 8), *range(256, _END, 16)),
+    "fastdeploy": (1, 2, 4, *range(8, 128, 8), *range(128, 256, 16), *range(256, _END, 32)),
 }
 _DECODE_SIZES = (1, 2, 3, 4, 8, 12, *range(16, LARGEST_DECODE_M + 1, 8))  # One in each M range.
 _GATE_UP, _DOWN = "gate_up_proj", "down_proj"
@@ -53,8 +55,9 @@ class Block(NamedTuple):
         steps: list[Step] = []
         for name, shape in shapes.items():
             down = shapes.get(name.removesuffix(_GATE_UP) + _DOWN)
-            # FastDeploy runs its own activation between two dense layers of ours.
-            is_fused = name.endswith(_GATE_UP) and (server != "fastdeploy" or experts_of(shape))
+            # FastDeploy's own method runs its block-scaled dense layers, one at a time.
+            is_apart = server == "fastdeploy" and _is_dense_block_scaled(shape)
+            is_fused = name.endswith(_GATE_UP) and not is_apart
             if is_fused and down and (down.n, 2 * down.k) == (shape.k, shape.n):
                 steps.append((shape, down))
             elif not (name.endswith(_DOWN) and steps and steps[-1][1:] == (shape,)):
@@ -84,6 +87,10 @@ class Block(NamedTuple):
 
 def op_of(shape: Shape) -> GemmOp:
     return GemmOp.of(TuningKey(shape.op, 1, shape.n, shape.k))
+
+
+def _is_dense_block_scaled(shape: Shape) -> bool:
+    return not experts_of(shape) and op_of(shape).packing == "fp8_block"
 
 
 def experts_of(shape: Shape) -> int:
