@@ -118,14 +118,17 @@ class Case(NamedTuple):
         return self.op == "fp8_block" or (self.op == "moe" and self.has("fp8"))
 
     @property
+    def is_layer(self) -> bool:
+        return self.op in (*MOE_OPS, "mlp")
+
+    @property
     def routed_rows(self) -> int:
         return self.m * (self.top_k or 1)
 
     @property
     def shapes(self) -> list[tuple[int, int]]:
         """N and K of each GEMM: in a whole layer, of gate_up and of down."""
-        is_layer = self.op in (*MOE_OPS, "mlp")
-        return [(2 * self.n, self.k), (self.k, self.n)] if is_layer else [(self.n, self.k)]
+        return [(2 * self.n, self.k), (self.k, self.n)] if self.is_layer else [(self.n, self.k)]
 
     @property
     def series(self) -> "Case":

@@ -1,6 +1,7 @@
 """The process that tunes the cases' keys, then checks and times each case."""
 
 import math
+import tempfile
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -10,6 +11,7 @@ from dataclasses import replace
 from importlib.util import find_spec
 from itertools import chain, zip_longest
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,6 +23,7 @@ from paddle_tune.tuning import tune
 
 from . import compiling, timing
 from .cases import MOE_OPS, PEERS, Case
+from .layer_tuning import tune_layers
 from .summary import Row, notify
 from .supervisor import Job, is_ours
 from .timing import Contender, Settings
@@ -88,6 +91,8 @@ class Runner:
         self.supervisor = supervisor
         self.keys: dict[Case, list[TuningKey]] = {}
         self.last_m = math.inf
+        self.scratch = tempfile.TemporaryDirectory()
+        self.layer_configs = Path(self.scratch.name, "layers.json")
 
     def _suspect(self, *names: str) -> None:
         """Names the peers to blame, should this process die or hang from here on."""
@@ -107,11 +112,14 @@ class Runner:
         torch.cuda.empty_cache()
         return list(dict.fromkeys(chain(*self.keys.values(), of_peers)))
 
-    def _without_table(self, contender: Contender) -> Contender:
+    def _with_table(self, configs: Path | None, contender: Contender) -> Contender:
         """A graph keeps the configs that its calls found when it was captured."""
 
         def call(copy: int) -> None:
-            _core.set_table([])
+            if configs:
+                paddle_tune.load(configs)
+            else:
+                _core.set_table([])
             try:
                 contender.call(copy)
             finally:
@@ -125,7 +133,7 @@ class Runner:
             it._replace(m=case.m) if _core.bucket(case.m) == it.m else it for it in self.keys[case]
         ]
 
-        has_layers = case.op in (*MOE_OPS, "mlp", "blocks")
+        has_layers = case.is_layer or case.op == "blocks"
 
         def tuned() -> Settings:
             configs = [_core.table_config(*key, timing.DEVICE) for key in keys]
@@ -135,9 +143,16 @@ class Runner:
             row["config"] = "; ".join(filter(None, configs))
             return {"": trial.ours(None)}
 
+        def tuned_layer() -> Settings:
+            paddle_tune.load(self.layer_configs)
+            try:
+                return {"": self._with_table(self.layer_configs, tuned()[""])}
+            finally:
+                paddle_tune.load(self.job.configs)
+
         def untuned() -> Settings:
             if has_layers:
-                return {"": self._without_table(trial.ours(None))}
+                return {"": self._with_table(None, trial.ours(None))}
             return {"": trial.ours(_core.untuned_config(*keys[0], timing.DEVICE))}
 
         peers = trial.peers()
@@ -149,7 +164,8 @@ class Runner:
             peers["paddle_tune_float16"] = lambda: _in_float16(trial)
         if case.has("between"):
             peers["paddle_tune_best"] = lambda: _best(trial, keys[0])
-        return {"paddle_tune": tuned} | {it: peers[it] for it in peers if it in self.job.peers}
+        ours = tuned_layer if case.op in MOE_OPS and keys else tuned
+        return {"paddle_tune": ours} | {it: peers[it] for it in peers if it in self.job.peers}
 
     def _right_settings(
         self, name: str, prepare: Callable[[], Settings], case: Case, row: Row
@@ -223,6 +239,7 @@ class Runner:
             if keys:
                 with step(f"tuning {len(keys)} keys"):
                     tune(keys, self.job.configs, devices=[timing.DEVICE])
+                    tune_layers(self.keys, self.job.configs, self.layer_configs, timing.DEVICE)
                 paddle_tune.load(self.job.configs)
         self.supervisor.send(("ready", None))
         with step("timing"), torch.cuda.stream(torch.cuda.Stream()):
