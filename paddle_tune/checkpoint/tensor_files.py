@@ -197,6 +197,8 @@ def _read_index(path: Path) -> dict[str, str]:
 def _read_headers(path: Path) -> dict[str, Header]:
     if not os.path.isfile(path):  # Path.is_file raises on a name that is too long.
         raise MissingShardError(f"the shard {path} is missing; download it")
+    if not os.access(path, os.R_OK):
+        raise InputError(f"this user may not read the shard {path}; change its permissions")
     try:
         with safe_open(path, framework="np") as file:
             tensors = [(name, file.get_slice(name)) for name in file.offset_keys()]

@@ -441,6 +441,15 @@ def test_zeros_that_are_a_models_own_and_scales_that_cannot_be(tmp_path, rng):
     assert "scales are all zero" in verdicts(save(tmp_path, tensors, quantization, **config))
 
 
+def test_a_shard_that_may_not_be_read_is_not_called_damaged(tmp_path, rng, monkeypatch):
+    tensors, _, quantization = model(rng)
+    save(tmp_path, tensors, quantization, **MODEL)
+    # No mode keeps root from reading.
+    monkeypatch.setattr("os.access", lambda path, mode: not str(path).endswith(".safetensors"))
+    with pytest.raises(InputError, match="may not read the shard .*; change its permissions"):
+        plain_linear(tmp_path, O_PROJ)
+
+
 def test_lfs_pointers_and_cache_entries(tmp_path, rng):
     tensors, _, quantization = model(rng)
     (tmp_path / "snapshots").mkdir()
