@@ -16,6 +16,7 @@ from paddle_tune.fastdeploy.method import (
     streams_weights,
 )
 from paddle_tune.ops._paddle import Tensor
+from paddle_tune.ops._private import builder_of
 from paddle_tune.weights import QuantizedWeight
 
 
@@ -26,7 +27,7 @@ class DenseMethod(Method):
         raise NotImplementedError
 
     def create_weights(self, layer: Any, **extra_weight_attrs: Any) -> None:
-        self._parent = mlps.builder_of(layer)
+        self._parent = builder_of(layer)
         super().create_weights(layer, **extra_weight_attrs)
 
     def _create_weights(self, layer: Any, attributes: dict[str, Any]) -> None:

@@ -6,7 +6,6 @@ x in place of its input, and hands that pair to our method, which runs both GEMM
 
 import dis
 import inspect
-import weakref
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -16,7 +15,6 @@ from paddle_tune.frontend.layers.gated_forward import GatedForward, gated_forwar
 from paddle_tune.frontend.layers.mlp import why_gemms_apart
 from paddle_tune.frontend.layers.shortcut import Child, Shortcut, add_shortcut, are_unchanged, runs
 from paddle_tune.frontend.layers.symbols import PLAIN_VALUES, Symbol, still_has, trace
-from paddle_tune.ops._paddle import paddle
 from paddle_tune.ops._private import has_forward_hooks
 from paddle_tune.ops._shared import shared
 
@@ -27,16 +25,6 @@ class _Plan(NamedTuple):
     apply: Any  # Our linear methods'.
     x_name: str
     dtype: str
-
-
-def builder_of(layer: Any) -> weakref.ref[Any] | None:
-    """The module that is making this layer. A method sees only its layer, but the stack tells."""
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        module = frame.f_locals.get("self")
-        if isinstance(module, paddle.nn.Layer) and module is not layer:
-            return weakref.ref(module)
-    return None
 
 
 def fuse_once_loaded(module: Any, layer: Any, apply: Any) -> None:

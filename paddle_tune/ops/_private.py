@@ -6,6 +6,7 @@ tests/paddle_ops/test_private.py has a test for each, which fails when Paddle ch
 import ctypes
 import inspect
 import re
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
@@ -135,3 +136,13 @@ def _arguments_of_running_load() -> dict[str, Any] | None:
 
 def has_forward_hooks(linear: Any) -> bool:
     return bool(linear._forward_pre_hooks or linear._forward_post_hooks)
+
+
+def builder_of(layer: Any) -> weakref.ref[Any] | None:
+    """The layer that is making this one. Paddle keeps no link to a parent, but the stack tells."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        module = frame.f_locals.get("self")
+        if isinstance(module, paddle.nn.Layer) and module is not layer:
+            return weakref.ref(module)
+    return None

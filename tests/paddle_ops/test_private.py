@@ -37,6 +37,18 @@ def test_no_other_file_uses_a_private_part():
     assert sorted(users) == [package / "ops/_private.py"]
 
 
+def test_a_layer_under_construction_finds_the_nearest_one_that_makes_it():
+    class Nested(paddle.nn.Layer):
+        def __init__(self, depth):
+            super().__init__()
+            self.builder = _private.builder_of(self)
+            self.child = Nested(depth - 1) if depth else None
+
+    top = Nested(2)
+    assert top.builder is None
+    assert top.child.builder() is top and top.child.child.builder() is top.child
+
+
 def filling(rng, view):
     operands = tensors(*random_block_lhs(rng, M, K), *random_block_rhs(rng, N, K))
 
