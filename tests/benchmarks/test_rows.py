@@ -15,7 +15,7 @@ from benchmarks import cpu_for_gpu
 
 from tools.benchmarks.suite import compiling, running, timing, trial, weights
 
-OUR_PEERS = ["untuned", "best", "fp8", "gemms"]
+OUR_PEERS = ["untuned", "best", "fp8", "gemms", "float16"]
 
 
 @pytest.fixture(autouse=True)
@@ -44,7 +44,9 @@ def test_every_kind_of_row_is_right_and_timed(tmp_path, monkeypatch):
     assert {name: row["left_out"] for name, row in rows.items() if row["left_out"]} == {}
     assert all(row["us"]["paddle_tune"] > 0 and row["config"] for row in rows.values())
     assert {"cublas", "paddle_tune_best"} < rows["gemm_16bit", "int4_g128_between"]["us"].keys()
-    assert rows["mlp", "fp8"]["us"].keys() == {"paddle_tune", "paddle_tune_gemms"}
+    of_a_layer = {"paddle_tune", "paddle_tune_gemms", "paddle_tune_untuned"}
+    assert rows["mlp", "fp8"]["us"].keys() == of_a_layer
+    assert rows["mlp", "16bit"]["us"].keys() == {*of_a_layer, "paddle_tune_float16"}
 
 
 @pytest.mark.parametrize("op", ["gemm_16bit", "grouped_16bit", "moe_16bit", "fp8int4", "mlp"])
