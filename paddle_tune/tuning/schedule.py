@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 
 from paddle_tune.store.tuning_key import TuningKey
 from paddle_tune.tuning.job import Job, Outcome, Settings, Worker, WorkerLostError
-from paddle_tune.tuning.search import Fault, Hints
+from paddle_tune.tuning.search import CRASHES, Fault, Hints
 
 _Shape = tuple[str, str, int, int]  # With the device's name.
 _Task = TypeVar("_Task")
@@ -98,5 +98,5 @@ class KeySchedule(Schedule[TuningKey]):
         self._hints[shape] = outcome.findings.hints(self._hints[shape])
         # Each crash costs new processes, and each hang the timeout: pay once a shape.
         for config, (kind, message) in outcome.findings.faults.items():
-            if kind in ("fault", "hang"):
+            if kind in CRASHES:
                 self._crashes[shape].setdefault(config, Fault(kind, f"at M={m}, {message}"))

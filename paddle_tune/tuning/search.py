@@ -30,6 +30,8 @@ _FIRST_BUCKET_FACTOR = 3  # What the first bucket of a shape learns serves all t
 _TRUSTED_SCATTER = 0.05
 _LUCK = 4.0  # In deviations: how much better than predicted a config may then be.
 
+CRASHES = "fault", "hang"  # The kinds of Fault that cost a worker its process.
+
 
 class Fault(NamedTuple):
     kind: str  # As in the log: "wrong", "fault", "hang", "memory" or "error".

@@ -17,13 +17,13 @@ from paddle_tune.store.files import StrPath
 from paddle_tune.store.tuning_key import TuningKey
 from paddle_tune.tuning.blocks.failures import IN_A_BLOCK, BlockFailures
 from paddle_tune.tuning.blocks.plan import Block
-from paddle_tune.tuning.blocks.stage import CRASHES, BlockSchedule, read_if_writable
+from paddle_tune.tuning.blocks.stage import BlockSchedule, read_if_writable
 from paddle_tune.tuning.job import Machine, Outcome, Settings, Worker, WorkerLostError
 from paddle_tune.tuning.local_worker import LocalWorker
 from paddle_tune.tuning.plan import stand_ins
 from paddle_tune.tuning.records import facts_of, records_of
 from paddle_tune.tuning.schedule import KeySchedule, Schedule
-from paddle_tune.tuning.search import Fault
+from paddle_tune.tuning.search import CRASHES, Fault
 
 Notify = Callable[[str], None]
 _Task = TypeVar("_Task")

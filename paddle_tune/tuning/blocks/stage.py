@@ -21,10 +21,9 @@ from paddle_tune.tuning.job import BlockFindings, BlockTask, Job, Machine, Outco
 from paddle_tune.tuning.plan import first_m_of_bucket
 from paddle_tune.tuning.records import brief
 from paddle_tune.tuning.schedule import Schedule
-from paddle_tune.tuning.search import Fault
+from paddle_tune.tuning.search import CRASHES, Fault
 
 _MOST_SETBACKS = 3  # On one model of card. Each may cost new processes, or the timeout.
-CRASHES = "fault", "hang"
 
 
 class BlockSchedule(Schedule[Batch]):

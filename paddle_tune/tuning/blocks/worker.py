@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from paddle_tune.store.ranges import ranges_of
 from paddle_tune.tuning.arena import Arena
-from paddle_tune.tuning.blocks.failures import IN_A_BLOCK
+from paddle_tune.tuning.blocks.failures import IN_A_BLOCK, configs_of
 from paddle_tune.tuning.blocks.plan import LARGEST_DECODE_M, Span
 from paddle_tune.tuning.blocks.search import (
     Choice,
@@ -93,7 +93,7 @@ class BlockWorker:
 
     def _rivals(self, place: int) -> list[str]:
         key, device = self._spans[place].key, self._arena.device
-        in_bucket = [it.config for it in ranges_of(self._entries[place], 1, key.m)]
+        in_bucket = configs_of(self._entries[place], key)
         known = [self._stored[place], self._heuristic[place], *in_bucket]
         return rivals_of(key, device, known, list(self._workloads[place].candidates(device)))
 
