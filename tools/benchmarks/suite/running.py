@@ -112,18 +112,24 @@ class Runner:
         torch.cuda.empty_cache()
         return list(dict.fromkeys(chain(*self.keys.values(), of_peers)))
 
+    @contextmanager
+    def _table_of(self, configs: Path | None) -> Iterator[None]:
+        """For a while, calls find this file's configs in place of the job's, or none."""
+        if configs:
+            paddle_tune.load(configs)
+        else:
+            _core.set_table([])
+        try:
+            yield
+        finally:
+            paddle_tune.load(self.job.configs)
+
     def _with_table(self, configs: Path | None, contender: Contender) -> Contender:
         """A graph keeps the configs that its calls found when it was captured."""
 
         def call(copy: int) -> None:
-            if configs:
-                paddle_tune.load(configs)
-            else:
-                _core.set_table([])
-            try:
+            with self._table_of(configs):
                 contender.call(copy)
-            finally:
-                paddle_tune.load(self.job.configs)
 
         return replace(contender, call=call)
 
@@ -144,11 +150,8 @@ class Runner:
             return {"": trial.ours(None)}
 
         def tuned_layer() -> Settings:
-            paddle_tune.load(self.layer_configs)
-            try:
+            with self._table_of(self.layer_configs):
                 return {"": self._with_table(self.layer_configs, tuned()[""])}
-            finally:
-                paddle_tune.load(self.job.configs)
 
         def untuned() -> Settings:
             if has_layers:
